@@ -1,0 +1,64 @@
+"""One error for all the problems found in a model, an option or a file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fault in the input: where it is, what is wrong and what to do."""
+
+    place: str
+    reason: str
+    remedy: str
+
+
+class IsolationError(ValueError):
+    """The input cannot be used; ``problems`` holds every cause found."""
+
+    def __init__(self, problems: Iterable[Problem]):
+        self.problems = tuple(problems)
+        super().__init__(self.problems)  # Unpickling calls __init__ with these.
+
+    def __str__(self) -> str:
+        rows = [f"{p.place}: {p.reason}. Fix: {p.remedy}." for p in self.problems]
+        if len(rows) == 1:
+            return rows[0]
+        return "\n  ".join([f"{len(rows)} problems:", *rows])
+
+
+def refusal(place: str, reason: str, remedy: str) -> IsolationError:
+    """Build the error for a single problem."""
+    return IsolationError([Problem(place, reason, remedy)])
+
+
+def raise_any(*groups: Iterable[Problem]) -> None:
+    """Raise one :class:`IsolationError` if any group holds a problem."""
+    problems = [problem for group in groups for problem in group]
+    if problems:
+        raise IsolationError(problems)
+
+
+def check_number(name: str, value: object, interval: str) -> list[Problem]:
+    """Check an option against an interval written like ``"(0, 1]"``."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        above = number >= low if interval[0] == "[" else number > low
+        below = number <= high if interval[-1] == "]" else number < high
+        if above and below and math.isfinite(number):
+            return []
+    return [Problem(name, f"{value!r} is out of range", f"give a number in {interval}")]
+
+
+def check_count(name: str, value: object, least: int = 1) -> list[Problem]:
+    """Check that an option is a whole number of at least ``least``."""
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if whole and int(value) >= least:  # type: ignore[call-overload]
+        return []
+    remedy = f"give a whole number of at least {least}"
+    return [Problem(name, f"{value!r} is out of range", remedy)]
