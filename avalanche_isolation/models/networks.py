@@ -1,0 +1,146 @@
+"""The papers' networks. Each is a plain module that ends in ``head``."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from avalanche_isolation._errors import check_count, raise_any
+
+
+def _check(least_size: int = 1, image_size: int = 32, **counts: int) -> None:
+    raise_any(
+        check_count("image_size", image_size, least_size),
+        *(check_count(name, value) for name, value in counts.items()),
+    )
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """Give ``x`` the layout in which a CPU pools and normalises fastest.
+
+    ``contiguous`` would leave a one-channel batch as it is.
+    """
+    return x.clone(memory_format=torch.channels_last)
+
+
+class LightCNN(nn.Module):
+    """Three conv-BN-pool blocks of w, 2w and 4w channels, then 8w units.
+
+    :param width: The number of channels w of the first block.
+    """
+
+    def __init__(
+        self,
+        width: int = 32,
+        *,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        image_size: int = 32,
+    ):
+        super().__init__()
+        _check(
+            8, image_size, width=width, num_classes=num_classes, in_channels=in_channels
+        )
+        self.conv1 = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
+        self.norm1 = nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, 2 * width, 3, padding=1, bias=False)
+        self.norm2 = nn.BatchNorm2d(2 * width)
+        self.conv3 = nn.Conv2d(2 * width, 4 * width, 3, padding=1, bias=False)
+        self.norm3 = nn.BatchNorm2d(4 * width)
+        self.hidden = nn.Linear(4 * width * (image_size // 8) ** 2, 8 * width)
+        self.head = nn.Linear(8 * width, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Pooling commutes with ReLU, and going first leaves it a quarter of the work.
+        x = F.relu(F.max_pool2d(self.norm1(self.conv1(_channels_last(x))), 2))
+        x = F.relu(F.max_pool2d(self.norm2(self.conv2(x)), 2))
+        x = F.relu(F.max_pool2d(self.norm3(self.conv3(x)), 2))
+        return self.head(F.relu(self.hidden(x.flatten(1))))
+
+
+class LeNet5(nn.Module):
+    """LeNet-5 with ReLU and max pooling: 61,706 parameters on one channel."""
+
+    def __init__(
+        self, *, num_classes: int = 10, in_channels: int = 3, image_size: int = 32
+    ):
+        super().__init__()
+        _check(16, image_size, num_classes=num_classes, in_channels=in_channels)
+        self.conv1 = nn.Conv2d(in_channels, 6, 5)
+        self.conv2 = nn.Conv2d(6, 16, 5)
+        self.hidden1 = nn.Linear(16 * (image_size // 4 - 3) ** 2, 120)
+        self.hidden2 = nn.Linear(120, 84)
+        self.head = nn.Linear(84, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.relu(F.max_pool2d(self.conv1(_channels_last(x)), 2))
+        x = F.relu(F.max_pool2d(self.conv2(x), 2))
+        x = F.relu(self.hidden1(x.flatten(1)))
+        return self.head(F.relu(self.hidden2(x)))
+
+
+class MLP(nn.Module):
+    """Two hidden layers of ``width`` units over the flattened image."""
+
+    def __init__(
+        self,
+        width: int = 100,
+        *,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        image_size: int = 32,
+    ):
+        super().__init__()
+        _check(
+            1, image_size, width=width, num_classes=num_classes, in_channels=in_channels
+        )
+        self.hidden1 = nn.Linear(in_channels * image_size**2, width)
+        self.hidden2 = nn.Linear(width, width)
+        self.head = nn.Linear(width, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.relu(self.hidden1(x.flatten(1)))
+        return self.head(F.relu(self.hidden2(x)))
+
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int):
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.norm1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.norm2 = nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Sequential()
+        if stride > 1:
+            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
+            self.shortcut.append(nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.relu(self.norm1(self.conv1(x)))
+        return F.relu(self.norm2(self.conv2(y)) + self.shortcut(x))
+
+
+class ResNet18(nn.Module):
+    """ResNet-18 for 32x32 inputs: a 3x3 stem and no first pooling.
+
+    :param width: Channels of the first stage; each later stage doubles them.
+    """
+
+    def __init__(self, width: int = 64, *, num_classes: int = 10, in_channels: int = 3):
+        super().__init__()
+        _check(width=width, num_classes=num_classes, in_channels=in_channels)
+        self.conv = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(width)
+        self.blocks = nn.Sequential()
+        inputs = width
+        for stage in range(4):
+            outputs = width * 2**stage
+            self.blocks.append(_ResidualBlock(inputs, outputs, 2 if stage else 1))
+            self.blocks.append(_ResidualBlock(outputs, outputs, 1))
+            inputs = outputs
+        self.head = nn.Linear(inputs, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.relu(self.norm(self.conv(_channels_last(x))))
+        return self.head(self.blocks(x).mean((2, 3)))
