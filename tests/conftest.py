@@ -15,3 +15,11 @@ def data_root():
     if not (root / "mnist.npz").exists():
         pytest.skip("needs the real images; set ISOLATION_TEST_DATA to their folder")
     return root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def image_cache(tmp_path_factory):
+    """Keep decoded images out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AVALANCHE_ISOLATION_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,107 @@
+"""The named streams. The command line reads this module, so it imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+SCENARIOS = ("task", "domain", "class")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The recipe of a stream.
+
+    :param variants: One experience for each of these views of a source.
+    :param splits: The number of experiences that share out a source's classes.
+    :param interleaved: Take the sources' experiences in turn, not source by source.
+    :param length: What ``n_experiences`` sets: ``"variants"``, ``"splits"`` or nothing.
+    :param normalisation: The mean and deviation applied to pixels in [0, 1].
+    """
+
+    description: str
+    scenario: str
+    sources: tuple[str, ...]
+    variants: tuple[str, ...] = ("plain",)
+    splits: int = 1
+    interleaved: bool = False
+    length: str | None = None
+    classes: tuple[str, ...] | None = None
+    channels: int = 3
+    normalisation: tuple[float, float] = (0.5, 0.5)
+
+
+def _family(name: str, titles: str, *sources: str) -> dict[str, Stream]:
+    whole = Stream(f"{titles}: four tasks", "task", sources)
+    split = f"{name} with each dataset cut into five tasks"
+    r1 = replace(whole, description=f"{split}, dataset by dataset", splits=5)
+    return {
+        name: whole,
+        f"{name}-c": replace(whole, description=f"the same as {name}"),
+        f"{name}-r1": r1,
+        f"{name}-r2": replace(
+            r1, description=f"{split}, interleaved", interleaved=True
+        ),
+    }
+
+
+_MNIST = Stream("", "domain", ("mnist",), channels=1)
+_CUSTOMARY = (0.1307, 0.3081)  # As in Avalanche's own MNIST benchmarks.
+
+STREAMS: dict[str, Stream] = {
+    "digits": Stream(
+        "scikit-learn's digits as three unlike tasks: value, orientation, parity",
+        "task",
+        ("digits", "digits_orientation", "digits_parity"),
+    ),
+    "digits-domains": Stream(
+        "scikit-learn's digits in three looks: plain, turned, coloured",
+        "domain",
+        ("digits", "digits_turned", "digits_coloured"),
+    ),
+    **_family(
+        "mfkt",
+        "MNIST, Fashion-MNIST, KMNIST, Tiny ImageNet",
+        *("mnist", "fashion_mnist", "kmnist", "tiny_imagenet"),
+    ),
+    **_family(
+        "qscf",
+        "QMNIST, SVHN, CIFAR-10, Food-101",
+        *("qmnist", "svhn", "cifar10", "food101"),
+    ),
+    **_family(
+        "mucf",
+        "MNIST, USPS, CIFAR-10, Food-101",
+        *("mnist", "usps", "cifar10", "food101"),
+    ),
+    "mnist-strong": replace(
+        _MNIST,
+        description="MNIST, then permuted, then inverted",
+        variants=("plain", "permuted", "inverted"),
+    ),
+    "mnist-mild": replace(
+        _MNIST,
+        description="MNIST, then permuted, then rotated by 0 to 45 degrees",
+        variants=("plain", "permuted", "rotated"),
+    ),
+    "pacs": Stream(
+        "PACS as photos, paintings, cartoons and sketches",
+        "domain",
+        ("pacs_photo", "pacs_art_painting", "pacs_cartoon", "pacs_sketch"),
+    ),
+    "permuted-mnist": replace(
+        _MNIST,
+        description="MNIST under a new pixel permutation each time; ten by default",
+        scenario="task",
+        variants=("permuted",) * 10,
+        length="variants",
+        normalisation=_CUSTOMARY,
+    ),
+    "split-mnist": replace(
+        _MNIST,
+        description="MNIST's digits shared out in order; five experiences by default",
+        scenario="class",
+        splits=5,
+        length="splits",
+        normalisation=_CUSTOMARY,
+    ),
+}

@@ -1,0 +1,204 @@
+"""The two ways to ask for a benchmark: by its sources, and by its name."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from .._errors import IsolationError, Problem, check_count, raise_any, refusal
+from .assembly import assemble
+from .catalog import STREAMS, Stream
+from .datasets import is_dataset
+from .info import Benchmark
+from .options import Options
+from .resolve import open_source
+from .selection import select, unknown_classes
+from .source import class_name
+
+T = TypeVar("T")
+
+
+def heterogeneous_benchmark(
+    sources: Sequence[Any],
+    *,
+    scenario: str = "task",
+    data_root: str | os.PathLike[str] | None = None,
+    image_size: int = 32,
+    channels: int = 3,
+    train_limit: int | None = None,
+    test_limit: int | None = None,
+    seed: int = 0,
+    validation: float = 0.0,
+    test_fraction: float = 0.2,
+    classes: Sequence[Any] | None = None,
+    splits: int | Sequence[int] = 1,
+    order: Sequence[int] | str | None = None,
+    augment: bool | str = False,
+    download: bool = False,
+    skip_unreadable: bool = False,
+) -> Benchmark:
+    """Make an Avalanche benchmark with one experience for each source.
+
+    :param sources: Each is a known name, the path of an image folder or an ``.npz``
+        file, a PyTorch dataset, or a ``(train, test)`` pair of datasets.
+    :param scenario: ``"task"``: task labels 0, 1, ..., and classes from 0 in each task.
+        ``"domain"``: one label space, matched by class name. ``"class"``: one growing
+        label space. The last two label every task 0.
+    :param data_root: The folder of the known sources; ``data`` by default.
+    :param image_size: The side to which each image's central square is resized.
+    :param channels: 3 for colour or 1 for grey.
+    :param train_limit: The most training images from each source, validation included.
+    :param test_limit: The most test images from each source.
+    :param seed: Decides every subset, split and order of samples.
+    :param validation: The share of the training images that form ``valid_stream``.
+    :param test_fraction: The share held out of a source that has no test part.
+    :param classes: The class names to keep; or, for each source, a list or ``None``.
+    :param splits: The number of experiences among which a source's classes are shared
+        out, in order; or one such number for each source.
+    :param order: A permutation of the experiences, or ``"reversed"``.
+    :param augment: ``True`` shifts training images at random by up to an eighth of
+        their side. ``"flip"`` also mirrors half of them.
+    :param download: Fetch the known sources that are not in ``data_root``.
+    :param skip_unreadable: Leave out, and count, the files that cannot be decoded.
+    :raises IsolationError: With every problem found in the options and the sources.
+    """
+    pair = isinstance(sources, tuple) and len(sources) == 2 and is_dataset(sources[0])
+    if pair or not isinstance(sources, list | tuple) or not sources:
+        remedy = 'give a list, such as ["mnist", "photos", (train_set, test_set)]'
+        raise refusal("sources", "is not a list of one or more sources", remedy)
+    options = Options(
+        scenario=scenario,
+        channels=channels,
+        data_root=data_root,
+        image_size=image_size,
+        train_limit=train_limit,
+        test_limit=test_limit,
+        seed=seed,
+        validation=validation,
+        test_fraction=test_fraction,
+        order=order,
+        augment=augment,
+        download=download,
+        skip_unreadable=skip_unreadable,
+    )
+    return _build(sources, classes, splits, Stream("", scenario, ()), options)
+
+
+def named_benchmark(
+    name: str,
+    *,
+    n_experiences: int | None = None,
+    scenario: str | None = None,
+    channels: int | None = None,
+    classes: Sequence[Any] | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Make one of the named streams, such as ``"digits"`` or ``"mfkt"``.
+
+    :param n_experiences: The length of ``permuted-mnist`` or ``split-mnist``.
+    :param scenario: Replaces the stream's own, as do ``channels`` and ``classes``.
+    :param options: The other options of :func:`heterogeneous_benchmark`, except
+        ``splits``.
+    """
+    if name not in STREAMS:
+        choices = difflib.get_close_matches(name, STREAMS) or STREAMS
+        raise refusal(name, "is not a stream", f"choose from {', '.join(choices)}")
+    recipe = STREAMS[name]
+    problems = []
+    if n_experiences is not None:
+        problems = check_count("n_experiences", n_experiences)
+        if recipe.length is None:
+            reason = f"{name} has a fixed length"
+            problems = [Problem("n_experiences", reason, "leave it out")]
+        elif not problems and recipe.length == "splits":
+            recipe = replace(recipe, splits=n_experiences)
+        elif not problems:
+            recipe = replace(recipe, variants=recipe.variants[:1] * n_experiences)
+    chosen = Options(
+        recipe.scenario if scenario is None else scenario,
+        recipe.channels if channels is None else channels,
+        **options,
+    )
+    classes = recipe.classes if classes is None else classes
+    return _build(recipe.sources, classes, recipe.splits, recipe, chosen, problems)
+
+
+def _build(
+    sources: Sequence[Any],
+    classes: Any,
+    splits: Any,
+    recipe: Stream,
+    options: Options,
+    earlier: Sequence[Problem] = (),
+) -> Benchmark:
+    problems = [*earlier, *options.problems()]
+    subsets = _subsets(classes, len(sources), problems)
+    counts = _counts(splits, len(sources), problems)
+    if counts:
+        problems += options.order_problems(sum(counts) * len(recipe.variants))
+    if options.download:
+        raise_any(problems)  # Fetch nothing for a request that is bound to fail.
+    opening = [partial(open_source, *pair, options) for pair in enumerate(sources)]
+    opened = _each(opening, problems)
+    wanted = list(zip(opened, subsets, strict=True))
+    if options.scenario == "domain" and all(subset is subsets[0] for subset in subsets):
+        # A class that only some domains have is reported later, not refused.
+        known = [name for source in opened for name in source.classes]
+        if all(source.classes for source in opened):
+            raise_any(
+                unknown_classes("the stream", subsets[0], [*dict.fromkeys(known)])
+            )
+    else:
+        raise_any(
+            *(unknown_classes(s.name, c, s.classes) for s, c in wanted if s.classes)
+        )
+    selections = _each([partial(select, *pair, options) for pair in wanted], [])
+    return assemble(selections, counts, recipe, options)
+
+
+def _each(steps: Sequence[Callable[[], T]], problems: list[Problem]) -> list[T]:
+    """Take every step, so that one error names all that is wrong with all of them."""
+    results = []
+    for step in steps:
+        try:
+            results.append(step())
+        except IsolationError as error:
+            problems += error.problems
+    raise_any(problems)
+    return results
+
+
+def _subsets(
+    classes: Any, count: int, problems: list[Problem]
+) -> list[tuple[str, ...] | None]:
+    def is_subset(value: Any) -> bool:
+        listlike = isinstance(value, list | tuple | range)
+        return (
+            listlike and len(value) > 0 and all(isinstance(c, str | int) for c in value)
+        )
+
+    def names(value: Any) -> tuple[str, ...] | None:
+        return value and tuple(dict.fromkeys(map(class_name, value)))
+
+    if classes is None or is_subset(classes):
+        return [names(classes)] * count
+    each = isinstance(classes, list | tuple) and len(classes) == count
+    if each and all(subset is None or is_subset(subset) for subset in classes):
+        return [names(subset) for subset in classes]
+    remedy = f"give a list of class names, or {count} entries, each such a list or None"
+    problems.append(Problem("classes", f"{classes!r} names no subset", remedy))
+    return []
+
+
+def _counts(splits: Any, count: int, problems: list[Problem]) -> list[int]:
+    counts = list(splits) if isinstance(splits, list | tuple) else [splits] * count
+    found = [problem for value in counts for problem in check_count("splits", value)]
+    if len(counts) != count:
+        reason = f"has {len(counts)} entries for {count} sources"
+        found = [Problem("splits", reason, "give one number, or one for each source")]
+    problems += found[:1]
+    return [] if found else counts

@@ -1,0 +1,76 @@
+"""The options that every benchmark takes, and their checks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from .._errors import Problem, check_count, check_number
+from .catalog import SCENARIOS
+
+MAX_IMAGE_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    """See :func:`~avalanche_isolation.benchmarks.heterogeneous_benchmark`."""
+
+    scenario: str
+    channels: int
+    data_root: str | os.PathLike[str] | None = None
+    image_size: int = 32
+    train_limit: int | None = None
+    test_limit: int | None = None
+    seed: int = 0
+    validation: float = 0.0
+    test_fraction: float = 0.2
+    order: Sequence[int] | str | None = None
+    augment: bool | str = False
+    download: bool = False
+    skip_unreadable: bool = False
+
+    def problems(self) -> Iterator[Problem]:
+        """Yield what is wrong, as far as it can be told without the sources."""
+        choices: dict[str, tuple[Any, ...]] = {
+            "scenario": SCENARIOS,
+            "channels": (1, 3),
+            "augment": (False, True, "flip"),
+        }
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                remedy = f"choose from {', '.join(map(repr, allowed))}"
+                yield Problem(name, f"{value!r} is not a choice", remedy)
+        yield from check_count("image_size", self.image_size) or check_number(
+            "image_size", self.image_size, f"[1, {MAX_IMAGE_SIZE}]"
+        )
+        yield from check_count("seed", self.seed, 0) or check_number(
+            "seed", self.seed, f"[0, {2**32})"
+        )
+        for name in ("train_limit", "test_limit"):
+            if getattr(self, name) is not None:
+                yield from check_count(name, getattr(self, name))
+        yield from check_number("validation", self.validation, "[0, 1)")
+        yield from check_number("test_fraction", self.test_fraction, "(0, 1)")
+
+    def order_problems(self, count: int) -> Iterator[Problem]:
+        """Check ``order`` against the number of experiences."""
+        order: Any = self.order
+        if order is None or (isinstance(order, str) and order == "reversed"):
+            return
+        whole = hasattr(order, "__len__") and all(
+            isinstance(i, Integral) for i in order
+        )
+        if not whole or sorted(order) != list(range(count)):
+            reason = f"{order!r} is not an order of {count} experiences"
+            yield Problem(
+                "order", reason, f'give "reversed", or each of 0 to {count - 1} once'
+            )
+
+    def positions(self, count: int) -> list[int]:
+        """List the experiences in the order asked for."""
+        if isinstance(self.order, str):
+            return list(reversed(range(count)))
+        return [int(i) for i in (range(count) if self.order is None else self.order)]

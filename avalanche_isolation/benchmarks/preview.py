@@ -1,0 +1,106 @@
+"""Looking at a benchmark before training on it."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from .._errors import refusal
+from .._files import atomic_path
+from .info import Benchmark
+
+_COLUMNS = 10
+_ROWS = 3
+_EXPERIENCES = 50
+
+
+def describe(benchmark: Benchmark) -> str:
+    """List each experience's classes and counts, the sources, and any notes.
+
+    The result is plain text: print it without Rich markup.
+    """
+    info = benchmark.info
+    streams = [name for name in ("train", "valid", "test") if name in benchmark.streams]
+    shape = "x".join(map(str, info.input_shape))
+    lines = [
+        f"{len(info.names)} experience(s), {info.scenario} scenario, inputs {shape}"
+    ]
+    for position, classes in enumerate(info.class_names):
+        experiences = [benchmark.streams[name][position] for name in streams]
+        counts = [Counter(experience.dataset.targets) for experience in experiences]
+        table = [("id", streams, "class")]
+        for label, name in classes.items():
+            table.append((str(label), [str(count[label]) for count in counts], name))
+        table.append(("", [str(count.total()) for count in counts], "(all)"))
+        task = experiences[0].task_label
+        lines += [
+            "",
+            f"Experience {position}: {info.names[position]} (task label {task})",
+        ]
+        for first, cells, last in table:
+            lines.append(f"{first:>6}{''.join(f'{c:>8}' for c in cells)}  {last}")
+    lines += ["", "Sources"]
+    for source in info.sources:
+        lines.append(
+            f"  {source.name}: {source.file or 'no file'}, {source.sha256[:12]}"
+        )
+        lines += [f"    skipped {path}" for path in source.skipped]
+    if info.notes:
+        lines += ["", "Notes", *(f"  {note}" for note in info.notes)]
+    return "\n".join(map(_printable, lines))
+
+
+def contact_sheet(benchmark: Benchmark, path: str | os.PathLike[str]) -> Path:
+    """Draw training images, as the network sees them, with their class names.
+
+    It shows up to 30 classes of each of the first 50 experiences.
+
+    :param path: The picture to write; its suffix, such as ``.png``, sets the format.
+    """
+    path, info = Path(path), benchmark.info
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        remedy = "end the name in .png, .jpg, .pdf or .svg"
+        raise refusal(str(path), "is not the name of a picture", remedy)
+    shown = benchmark.train_stream[:_EXPERIENCES]
+    datasets = [experience.dataset.eval() for experience in shown]
+    picks = [_examples(np.fromiter(dataset.targets, int)) for dataset in datasets]
+    # In inches: a heading for each experience, and a caption under each image.
+    height = sum(0.35 + 1.2 * -(-len(rows) // _COLUMNS) for rows in picks) + 0.1
+    figure = Figure(figsize=(_COLUMNS + 0.1, height))
+    axes = figure.add_axes((0, 0, 1, 1))
+    top = 0.0
+    for position, (dataset, rows) in enumerate(zip(datasets, picks, strict=True)):
+        heading = _printable(f"{position}: {info.names[position]}")
+        axes.text(0.1, top + 0.27, heading, weight="bold", parse_math=False)
+        for cell, row in enumerate(rows):
+            inputs, label, _ = dataset[row]
+            image = inputs * info.preprocessing["std"] + info.preprocessing["mean"]
+            image = torch.clamp(image, 0, 1).expand(3, -1, -1).permute(1, 2, 0)
+            x, y = 0.1 + cell % _COLUMNS, top + 0.35 + 1.2 * (cell // _COLUMNS)
+            axes.imshow(image, extent=(x, x + 0.9, y + 0.9, y), interpolation="nearest")
+            name = _printable(info.class_names[position][label])
+            name = name if len(name) <= 15 else f"{name[:14]}…"
+            axes.text(x + 0.45, y + 1.05, name, ha="center", size=7, parse_math=False)
+        top += 0.35 + 1.2 * -(-len(rows) // _COLUMNS)
+    axes.set(xlim=(0, _COLUMNS + 0.1), ylim=(height, 0))
+    axes.set_axis_off()
+    with atomic_path(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
+    return path
+
+
+def _examples(labels: np.ndarray) -> list[int]:
+    """Pick as many images of each class as fit a row, and at least one."""
+    classes = np.unique(labels)[: _COLUMNS * _ROWS]
+    each = max(_COLUMNS // len(classes), 1)
+    return [int(row) for c in classes for row in np.flatnonzero(labels == c)[:each]]
+
+
+def _printable(text: str) -> str:
+    """Spell out control characters, which a file name could send to a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,74 @@
+"""What every reader returns: a source whose images have not been decoded yet."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training or the test part of a source.
+
+    :param samples: Yields each image (a path, an array or a PIL image) with the
+        name of its class.
+    :param stamp: Changes whenever the samples do. Without one they are read anew.
+    :param parallel: The images are files, which several threads may decode.
+    """
+
+    samples: Callable[[], Iterable[tuple[Any, str]]]
+    length: int
+    stamp: str | None = None
+    parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """One dataset.
+
+    :param test: ``None`` if the test images are to be cut from ``train``.
+    :param classes: Every class name in label order, if known before reading.
+    :param sha256: The hash of ``file``, if that is a single file.
+    :param notes: Oddities that the user should hear of.
+    """
+
+    name: str
+    train: Split
+    test: Split | None
+    classes: tuple[str, ...] = ()
+    file: str | None = None
+    sha256: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def class_name(label: object) -> str:
+    """Spell a class one way: macOS stores accents as separate characters."""
+    return unicodedata.normalize("NFC", str(label))
+
+
+def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
+    """List distinct names: whole numbers by value, then the rest alphabetically."""
+
+    def key(name: str) -> tuple[bool, int, str]:
+        number = name.removeprefix("-").isdecimal()
+        return not number, int(name) if number else 0, name
+
+    return tuple(sorted(set(names), key=key))
+
+
+def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
+    """Name classes by a dataset's own list, keeping namesakes apart by their label."""
+    spelled = [class_name(name) for name in names]
+    return tuple(
+        f"{name} ({label})" if spelled.count(name) > 1 else name
+        for label, name in enumerate(spelled)
+    )
+
+
+def digest(*parts: object) -> str:
+    """Hash JSON-ready values."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
