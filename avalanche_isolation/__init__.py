@@ -1,1 +1,38 @@
-"""Parameter isolation for Avalanche."""
+"""Parameter isolation for Avalanche: one network, many tasks, nothing forgotten.
+
+Names resolve on first use, because importing Avalanche takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from avalanche_isolation._errors import IsolationError
+
+if TYPE_CHECKING:
+    from avalanche_isolation.models import IsolatedModel
+    from avalanche_isolation.training import (
+        GRAPA,
+        AdaptCL,
+        AdaptCLPlugin,
+        GRAPAPlugin,
+    )
+
+__all__ = [
+    "GRAPA",
+    "AdaptCL",
+    "AdaptCLPlugin",
+    "GRAPAPlugin",
+    "IsolatedModel",
+    "IsolationError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "models" if name == "IsolatedModel" else "training"
+    return getattr(import_module(f"{__name__}.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

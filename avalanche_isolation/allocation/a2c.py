@@ -1,0 +1,69 @@
+"""An advantage actor-critic agent for one action in (0, 1)."""
+
+from __future__ import annotations
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Beta
+
+_HIDDEN = 56  # Actor and critic together have 7,227 parameters.
+_EXPLORATION = 0.2
+_DISCOUNT = 0.5  # A probe changes the next observation and not the next reward.
+_ENTROPY = 0.001
+
+
+def _network(outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(5, _HIDDEN),
+        nn.Tanh(),
+        nn.Linear(_HIDDEN, _HIDDEN),
+        nn.Tanh(),
+        nn.Linear(_HIDDEN, outputs),
+    )
+
+
+class A2CAgent(nn.Module):
+    """A Beta policy and a value function, updated after every step.
+
+    One action in five is uniformly random. The policy gradient is that of the mixture,
+    so those actions do not bias it.
+    """
+
+    def __init__(self, lr: float = 3e-3):
+        super().__init__()
+        self.actor, self.critic = _network(2), _network(1)
+        self.optimizer = torch.optim.Adam(self.parameters(), lr, fused=True)
+
+    def policy(self, observation: np.ndarray) -> Beta:
+        """The distribution of the rate, apart from random actions."""
+        logs = self.actor(torch.as_tensor(observation)).clamp(max=4.0)
+        return Beta(*(1 + logs.exp()), validate_args=False)
+
+    def _value(self, observation: np.ndarray) -> Tensor:
+        return self.critic(torch.as_tensor(observation))[0]
+
+    def run_episode(self, env: gymnasium.Env[np.ndarray, np.ndarray]) -> None:
+        """Act and learn until the episode ends."""
+        observation, _ = env.reset()
+        done = False
+        while not done:
+            with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                policy, value = self.policy(observation), self._value(observation)
+            explores = float(torch.rand(())) < _EXPLORATION
+            action = (torch.rand(()) if explores else policy.sample()).clamp(
+                1e-4, 0.9999
+            )
+            observation, reward, ended, cut, _ = env.step(action.numpy()[None])
+            done = ended or cut
+            with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                # The early exit is a time limit, so the last step has a future too.
+                future = _DISCOUNT * self._value(observation).detach()
+                advantage = float(reward) + future - value
+                density = policy.log_prob(action).exp()
+                mixture = (_EXPLORATION + (1 - _EXPLORATION) * density).log()
+                loss = advantage.square() - mixture * advantage.detach()
+                self.optimizer.zero_grad()
+                (loss - _ENTROPY * policy.entropy()).backward()
+            self.optimizer.step()

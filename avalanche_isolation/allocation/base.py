@@ -1,0 +1,59 @@
+"""The allocation policy, and those that follow a schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from avalanche_isolation._errors import check_count, check_number, raise_any
+from avalanche_isolation.subnets.policy import Policy
+from avalanche_isolation.subnets.trial import Trial
+
+
+class AllocationPolicy(Policy):
+    """Decides how many of the free weights a task keeps.
+
+    :cvar retrains: Prune before the last epochs and retrain in them. Otherwise the
+        policy's gate acts until training ends.
+    :cvar needs_free_weights: Refuse a task when the budget is spent.
+    """
+
+    retrains = True
+    needs_free_weights = True
+
+    def choose(self, trial: Trial) -> float:
+        """The share of each layer's free weights to prune by magnitude, in [0, 1].
+
+        ``trial`` holds the trained base, after any gates have settled. The rate is
+        raised afterwards where the budget needs it.
+        """
+        return 0.0
+
+
+class FixedRate(AllocationPolicy):
+    """PackNet's allocation: prune the same share of the free weights for each task.
+
+    :param rate: One share, or one for each task, of which the last repeats.
+    """
+
+    def __init__(self, rate: float | Sequence[float] = 0.75):
+        many = isinstance(rate, (list, tuple)) and len(rate) > 0
+        self.rates: Any = rate if many else [rate]
+        raise_any(*(check_number("rate", value, "[0, 1)") for value in self.rates))
+
+    def choose(self, trial: Trial) -> float:
+        return float(self.rates[min(trial.subnetwork, len(self.rates) - 1)])
+
+
+class LinearDecay(AllocationPolicy):
+    """Equal shares, so that the free capacity falls linearly to nothing.
+
+    :param expected_tasks: The number of tasks. The last takes all that is left.
+    """
+
+    def __init__(self, expected_tasks: int):
+        raise_any(check_count("expected_tasks", expected_tasks))
+        self.expected_tasks = expected_tasks
+
+    def choose(self, trial: Trial) -> float:
+        return 1 - (1 - trial.min_rate) / max(self.expected_tasks - trial.subnetwork, 1)

@@ -1,0 +1,41 @@
+"""What the search knows of a task before its first step. Each value is in [0, 1]."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from avalanche_isolation.subnets.trial import Trial
+
+_SAMPLES = 256
+
+
+def sample_complexity(inputs: Tensor) -> float:
+    """The effective rank of the inputs, over the highest that they could have.
+
+    The effective rank is the exponential of the singular values' entropy.
+    """
+    centred = (inputs - inputs.mean(0)).double().cpu()
+    values = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
+    if not values.sum() > 0:
+        return 0.0
+    rank = math.exp(torch.special.entr(values / values.sum()).sum())
+    return min(rank / min(len(inputs) - 1, inputs.shape[1]), 1.0)
+
+
+def separability(features: Tensor, y: Tensor) -> float:
+    """The share of the features' variance that lies between the classes."""
+    centred = features - features.mean(0)
+    total = float(centred.square().sum())
+    groups = [centred[y == value] for value in y.unique()]
+    between = sum(len(g) * float(g.mean(0).square().sum()) for g in groups)
+    return min(between / total, 1.0) if total > 0 else 0.0
+
+
+def describe(trial: Trial) -> tuple[float, float, float]:
+    """The number of classes (1 at a thousand), sample complexity and separability."""
+    inputs, features, y = trial.features(_SAMPLES)
+    classes = min(math.log10(len(trial.classes)) / 3, 1.0)
+    return classes, sample_complexity(inputs), separability(features, y)

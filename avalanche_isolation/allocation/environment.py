@@ -1,0 +1,79 @@
+"""GRAPA's search for a pruning rate, as a gymnasium environment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from avalanche_isolation.subnets.records import Probe
+
+#: Below this share of the base's accuracy, a step is punished.
+ETA = 0.6
+#: The rates that a step can take.
+LOWEST, HIGHEST = 0.01, 0.99
+
+_MIN_STEPS, _MAX_STEPS, _PATIENCE = 6, 20, 4
+
+
+class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
+    r"""An action is a pruning rate :math:`\rho`; a step measures what it costs.
+
+    With :math:`\delta` the accuracy over ``base_accuracy``, the reward is -1 if
+    :math:`\delta < 0.6` and :math:`\delta^\alpha \rho^\beta` otherwise. The observation
+    is the previous rate, the previous accuracy and the ``descriptors``. An episode
+    takes 6 to 20 steps, and ends after 4 without a better reward.
+
+    :param evaluate: Gives the accuracy, from 0 to 1, after pruning at a rate.
+    :param descriptors: The number of classes, sample complexity and separability,
+        each scaled to [0, 1].
+    :param min_rate: Lower actions are raised to this, for the budget.
+    :ivar probes: The steps of the present episode.
+    """
+
+    def __init__(
+        self,
+        evaluate: Callable[[float], float],
+        base_accuracy: float,
+        descriptors: Sequence[float] = (0.0, 0.0, 0.0),
+        *,
+        alpha: float = 5.0,
+        beta: float = 1.5,
+        min_rate: float = 0.0,
+    ):
+        self.observation_space = gymnasium.spaces.Box(0, 1, (5,), np.float32)
+        self.action_space = gymnasium.spaces.Box(0, 1, (1,), np.float32)
+        self.evaluate, self.base_accuracy = evaluate, base_accuracy
+        self.descriptors = tuple(descriptors)
+        self.alpha, self.beta, self.min_rate = alpha, beta, min_rate
+        self.probes: list[Probe] = []
+
+    def retention(self, accuracy: float) -> float:
+        r""":math:`\delta` for an accuracy. A base that knows nothing loses nothing."""
+        return accuracy / self.base_accuracy if self.base_accuracy > 0 else 1.0
+
+    def _observe(self, rate: float, accuracy: float) -> np.ndarray:
+        return np.array([rate, accuracy, *self.descriptors], np.float32)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.probes = []
+        return self._observe(0.0, self.base_accuracy), {}
+
+    def step(
+        self, action: np.ndarray
+    ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        rate = max(min(max(float(action[0]), LOWEST), HIGHEST), self.min_rate)
+        accuracy = self.evaluate(rate)
+        delta = self.retention(accuracy)
+        reward = -1.0 if delta < ETA else delta**self.alpha * rate**self.beta
+        self.probes.append(Probe(rate, accuracy, reward))
+        steps = len(self.probes)
+        best = int(np.argmax([probe.reward for probe in self.probes]))
+        stalled = steps >= _MIN_STEPS and steps - 1 - best >= _PATIENCE
+        observation = self._observe(rate, accuracy)
+        return observation, reward, stalled, steps >= _MAX_STEPS, {"retention": delta}

@@ -1,0 +1,143 @@
+"""Policies that try pruning rates on copies of the base and take the best."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from avalanche_isolation._errors import Problem, check_number, raise_any
+from avalanche_isolation.allocation.a2c import A2CAgent
+from avalanche_isolation.allocation.base import AllocationPolicy
+from avalanche_isolation.allocation.descriptors import describe
+from avalanche_isolation.allocation.environment import ETA, PruningEnv
+from avalanche_isolation.subnets.randomness import seeded
+from avalanche_isolation.subnets.records import Probe
+from avalanche_isolation.subnets.trial import Trial
+
+_PROBE_EPOCHS = 0.25
+_HALVINGS = 6
+
+
+def search_problems(
+    min_retention: object, alpha: object, beta: object
+) -> list[Problem]:
+    """Check the options of a search."""
+    return [
+        *check_number("min_retention", min_retention, "[0, 1]"),
+        *check_number("alpha", alpha, "[0, 100]"),
+        *check_number("beta", beta, "[0, 100]"),
+    ]
+
+
+class _Search(AllocationPolicy):
+    holds_out = True
+
+    def __init__(
+        self, *, min_retention: float = ETA, alpha: float = 5.0, beta: float = 1.5
+    ):
+        raise_any(search_problems(min_retention, alpha, beta))
+        self.min_retention, self.alpha, self.beta = min_retention, alpha, beta
+
+    def _explore(self, env: PruningEnv) -> None:
+        raise NotImplementedError
+
+    def _merit(self, probe: Probe) -> float:
+        return probe.reward
+
+    def choose(self, trial: Trial) -> float:
+        seed = torch.initial_seed()
+
+        def evaluate(rate: float) -> float:
+            # Every probe gets the same batches, so that only the rate differs.
+            with seeded(seed, "probe"):
+                probe = trial.copy()
+                probe.prune(rate)
+                probe.fit(_PROBE_EPOCHS)
+                return probe.score()
+
+        base = trial.score()
+        weights = {"alpha": self.alpha, "beta": self.beta, "min_rate": trial.min_rate}
+        env = PruningEnv(evaluate, base, describe(trial), **weights)
+        self._explore(env)
+        trial.record.base_accuracy = base
+        trial.record.probes += env.probes
+        good = [
+            p for p in env.probes if env.retention(p.accuracy) >= self.min_retention
+        ]
+        if good:
+            return max(good, key=self._merit).rate
+        best = max(env.probes, key=lambda probe: probe.accuracy)
+        warnings.warn(
+            f"No pruning rate kept {self.min_retention:.0%} of the accuracy of "
+            f"subnetwork {trial.subnetwork}. The most accurate, {best.rate:.2f}, kept "
+            f"{env.retention(best.accuracy):.0%}. Raise the budget, if any.",
+            stacklevel=2,
+        )
+        return best.rate
+
+
+class A2CSearch(_Search):
+    r"""GRAPA's allocation: an A2C agent, kept from task to task, proposes rates.
+
+    The best-rewarded step that keeps ``min_retention`` of the base's held-out accuracy
+    wins. If none does, the most accurate one is taken, with a warning.
+
+    :param alpha: The exponent of the retained accuracy in the reward.
+    :param beta: The exponent of the rate in the reward.
+    """
+
+    agent: A2CAgent | None = None
+
+    def _explore(self, env: PruningEnv) -> None:
+        if self.agent is None:  # Built here, it draws on the search's random stream.
+            self.agent = A2CAgent()
+        self.agent.run_episode(env)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.agent is None:
+            return {}
+        agent, optimizer = self.agent.state_dict(), self.agent.optimizer.state_dict()
+        return copy.deepcopy({"agent": agent, "optimizer": optimizer})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.agent = None
+        if state:
+            with seeded("agent"):
+                self.agent = A2CAgent()
+            self.agent.load_state_dict(state["agent"])
+            self.agent.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+
+
+class RandomSearch(_Search):
+    """A control for :class:`A2CSearch`: uniform rates, under the same stopping rule."""
+
+    def _explore(self, env: PruningEnv) -> None:
+        env.reset()
+        while not any(env.step(torch.rand(1).numpy())[2:4]):
+            pass
+
+
+class Bisection(_Search):
+    """Halves the range six times for the highest rate that keeps the accuracy.
+
+    :param min_retention: The share of the base's held-out accuracy to keep. There is
+        no reward to hold the rate back, so the default is far above the A2C search's.
+    """
+
+    def __init__(self, *, min_retention: float = 0.95):
+        super().__init__(min_retention=min_retention)
+
+    def _merit(self, probe: Probe) -> float:
+        return probe.rate
+
+    def _explore(self, env: PruningEnv) -> None:
+        env.reset()
+        low, high = env.min_rate, 1.0
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            keeps = env.step(np.array([middle]))[4]["retention"] >= self.min_retention
+            low, high = (middle, high) if keeps else (low, middle)

@@ -1,0 +1,108 @@
+"""AdaptCL's allocation: a trainable pruning threshold for each output row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation._errors import Problem, check_number, raise_any
+from avalanche_isolation.allocation.base import AllocationPolicy
+from avalanche_isolation.subnets.layers import Gate, Layer
+from avalanche_isolation.subnets.trial import Trial
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return torch.ge(x, 0, out=torch.empty_like(x))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        size = ctx.saved_tensors[0].abs()
+        slope = torch.rsub(size, 2, alpha=4).clamp_(min=0.4)
+        return slope.mul_(size.le_(1)).mul_(gradient)
+
+
+def step(x: Tensor) -> Tensor:
+    """1 where ``x >= 0``, else 0, with AdaptCL's surrogate derivative.
+
+    That is ``2 - 4|x|`` up to ``|x| = 0.4``, then 0.4 up to ``|x| = 1``, and 0 beyond.
+    """
+    return _Step.apply(x)
+
+
+def check_alpha(alpha: object) -> list[Problem]:
+    """Check the weight of the sparsity loss."""
+    if alpha == "auto" or not check_number("alpha", alpha, "[0, inf)"):
+        return []
+    remedy = 'give "auto" or a number of at least 0'
+    return [Problem("alpha", f"{alpha!r} is out of range", remedy)]
+
+
+class ThresholdGate(Gate):
+    r"""Keeps a free weight while :math:`|W| \ge t`; adds :math:`\alpha \sum e^{-t}`."""
+
+    follows_lr = True
+
+    def __init__(self, trial: Trial, alpha: float):
+        super().__init__()
+        self.alpha = alpha
+        self.thresholds = {
+            name: nn.Parameter(w.new_zeros(len(w), *[1] * (w.dim() - 1)))
+            for name, w in ((n, layer.values) for n, layer in trial.layers.items())
+        }
+        self.registered = nn.ParameterList(self.thresholds.values())
+        self.optimizer = trial.make_optimizer(self.thresholds.values())
+
+    def mask(self, layer: Layer) -> Tensor:
+        """The layer's mask as numbers."""
+        return step(layer.parameter.abs() - self.thresholds[layer.name])
+
+    def forward(
+        self, layer: Layer, reused: Tensor, keep: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        mask = self.mask(layer)
+        return reused, mask if layer.keeps_all else mask * keep
+
+    def penalty(self) -> Tensor:
+        joined = torch.cat([t.flatten() for t in self.thresholds.values()])
+        return self.alpha * joined.neg().exp().sum()
+
+    def settle(self, layers: Mapping[str, Layer]) -> None:
+        for layer in layers.values():
+            layer.set_keep(layer.keep & (self.mask(layer) > 0))
+
+
+class _FromZero(ThresholdGate):
+    """Later datasets start from the function that the previous one left."""
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        for layer in layers.values():
+            layer.parameter.zero_()
+
+
+class Thresholds(AllocationPolicy):
+    """Learns a threshold for each output row while the task trains, as AdaptCL does.
+
+    Thresholds start at 0 for each experience and use the user's optimizer class and
+    learning rate, without weight decay. After the first experience, the free weights
+    start at 0.
+
+    :param alpha: The weight of the sparsity loss. ``"auto"`` is 10 divided by the
+        experience's samples times its epochs.
+    """
+
+    retrains = False
+
+    def __init__(self, alpha: float | Literal["auto"] = "auto"):
+        raise_any(check_alpha(alpha))
+        self.alpha = alpha
+
+    def gate(self, trial: Trial) -> Gate:
+        auto = 10 / (trial.samples * trial.epochs)
+        kind = _FromZero if trial.subnetwork else ThresholdGate
+        return kind(trial, auto if self.alpha == "auto" else self.alpha)

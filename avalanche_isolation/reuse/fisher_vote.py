@@ -1,0 +1,91 @@
+"""H2's reuse (Jin and Kim, ECCV 2022): frozen weights of high Fisher information."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from avalanche_isolation.reuse.base import (
+    ReusePolicy,
+    all_frozen,
+    spread_by_owner,
+    sum_by_owner,
+)
+from avalanche_isolation.subnets.layers import Gate, Layer
+from avalanche_isolation.subnets.trial import Trial
+
+_SCORE_BATCHES = 30
+_FISHER_SAMPLES = 30
+_LEAST_INFORMATION = 0.01
+
+
+def _block_scores(trial: Trial) -> dict[str, Tensor]:
+    """A keep score in (0, 1) for each older task's block of each layer.
+
+    To first order, a block that is kept to the degree k changes the loss by k times
+    the sum of w * dL/dw over it. The scores descend that, through a Gumbel-softmax.
+    """
+    layers, owners = trial.layers, trial.subnetwork
+    logits = torch.zeros(len(layers), owners, 2, requires_grad=True)
+    optimizer = torch.optim.Adam([logits], lr=0.1)
+    for batch in itertools.islice(trial.batches(), _SCORE_BATCHES):
+        gradients = trial.gradients([batch])
+        sensitivity = torch.stack(
+            [
+                sum_by_owner(a, a.values * gradients[n], owners)
+                for n, a in layers.items()
+            ]
+        )
+        optimizer.zero_grad()
+        (F.gumbel_softmax(logits)[..., 0] * sensitivity).sum().backward()
+        optimizer.step()
+    return dict(zip(layers, logits.detach().softmax(2)[..., 0], strict=True))
+
+
+def _fisher(trial: Trial) -> dict[str, Tensor]:
+    """The sum of squared gradients of single samples."""
+    rows = (
+        (x[None], y[None]) for b in trial.batches() for x, y in zip(*b, strict=True)
+    )
+    fisher = {name: torch.zeros_like(a.values) for name, a in trial.layers.items()}
+    for row in itertools.islice(rows, _FISHER_SAMPLES):
+        for name, gradient in trial.gradients([row], training=False).items():
+            fisher[name] += gradient.square()
+    return fisher
+
+
+class _FisherGate(Gate):
+    def __init__(self, scores: Mapping[str, Tensor]):
+        super().__init__()
+        self.scores = scores
+        self.votes = {name: torch.zeros_like(score) for name, score in scores.items()}
+        self.epochs = 0
+
+    def end_epoch(self, layers: Mapping[str, Layer], trial: Trial) -> None:
+        self.epochs += 1
+        for name, fisher in _fisher(trial).items():
+            information = self.scores[name] * fisher / fisher.std(correction=0)
+            self.votes[name] += information > _LEAST_INFORMATION
+            layers[name].set_reuse(self.votes[name] > self.epochs / 3)
+
+
+class FisherVote(ReusePolicy):
+    """Keeps a frozen weight visible while it has votes in over a third of the epochs.
+
+    After each epoch a weight gets a vote if its block's keep score times its Fisher
+    information, over the layer's standard deviation of that, exceeds 0.01.
+    """
+
+    def select(self, trial: Trial) -> Mapping[str, Tensor]:
+        return all_frozen(trial)
+
+    def gate(self, trial: Trial) -> Gate | None:
+        if not any(layer.reuses for layer in trial.layers.values()):
+            return None
+        trial.fit(1)  # Sensitivities through an untrained head are noise.
+        scores, layers = _block_scores(trial), trial.layers.items()
+        return _FisherGate({n: spread_by_owner(a, scores[n]) for n, a in layers})

@@ -1,0 +1,147 @@
+"""One shared tensor as the task in training sees it, and gates that learn over it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation.subnets.ledger import FREE
+
+if TYPE_CHECKING:
+    from avalanche_isolation.subnets.trial import Trial
+
+
+def scale_of(factors: tuple[Tensor, Tensor], like: Tensor) -> Tensor:
+    r"""The low-rank gate :math:`\sigma(UV)` in the shape of ``like``.
+
+    Autocast is off, or a copy built under it would differ from one built outside.
+    """
+    with torch.autocast(like.device.type, enabled=False):
+        return torch.sigmoid(factors[0] @ factors[1]).view(like.shape)
+
+
+def straight_through(mask: Tensor, scores: Tensor) -> Tensor:
+    """A Boolean ``mask`` as numbers whose gradient goes to ``scores``."""
+    return (scores - scores.detach()).add_(mask)
+
+
+def with_direction(name: str, weight: Tensor) -> Tensor:
+    """Keep weight norm from dividing by zero in a row that is all pruned."""
+    if name.endswith(("_v", ".original1")):
+        return weight + (weight == 0).to(weight.dtype) * 1e-6
+    return weight
+
+
+class Layer:
+    """A shared tensor in training: its weight is ``reused + parameter * gate``.
+
+    :ivar name: The parameter's name in the user's module.
+    :ivar parameter: The scratch parameter that the optimizer trains.
+    :ivar values: The ledger's values. Never write them.
+    :ivar owner: The subnetwork that owns each entry, or -1 where it is free.
+    :ivar reuse: The frozen entries that the task sees, as a Boolean tensor.
+    :ivar keep: The entries that the task trains, as a Boolean tensor.
+    :ivar private: Whether the task trains a whole copy outside the ledger.
+    """
+
+    def __init__(self, name: str, parameter: Tensor, values: Tensor, owner: Tensor):
+        self.name = name
+        self.parameter = parameter
+        self.values = values
+        self.owner = owner
+        self.private = False
+        self.factors: tuple[Tensor, Tensor] | None = None
+        self.set_reuse(torch.zeros_like(owner, dtype=torch.bool))
+        self.set_keep(self.free)
+
+    @property
+    def free(self) -> Tensor:
+        """The entries that no finished subnetwork owns."""
+        return self.owner == FREE
+
+    def set_reuse(
+        self, mask: Tensor, factors: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        r"""Show the task the frozen entries under ``mask``.
+
+        :param factors: Matrices U (rows by r) and V (r by the rest) that scale those
+            entries by :math:`\sigma(UV)`. They are stored with the task.
+        """
+        self.reuse = ~self.free & mask & (not self.private)
+        self.reuses = bool(self.reuse.any())
+        self.factors = factors if self.reuses else None
+        self.reused = self.values.new_zeros(())
+        if self.reuses:
+            self.reused = self.values * self.reuse
+        if self.factors is not None:
+            self.reused = self.reused * scale_of(self.factors, self.values)
+
+    def set_keep(self, mask: Tensor) -> None:
+        """Let the task train, and in the end own, the free entries under ``mask``."""
+        self.keep = (self.free & mask) | self.private
+        self.keeps_all = bool(self.keep.all())
+        ones = self.values.new_ones(())
+        self.gate = ones if self.keeps_all else self.keep.to(self.values.dtype)
+
+    def make_private(self) -> None:
+        """Train a whole copy of this tensor. It counts against the budget."""
+        self.private = True
+        self.set_reuse(self.reuse)
+        self.set_keep(self.keep)
+
+    def compose(self, reused: Tensor, gate: Tensor) -> Tensor:
+        """The weight that the module computes with."""
+        if self.reuses:
+            weight = torch.addcmul(reused, self.parameter, gate)
+        elif self.keeps_all and gate is self.gate:
+            weight = self.parameter
+        else:
+            weight = self.parameter * gate
+        return with_direction(self.name, weight)
+
+
+class Gate(nn.Module):
+    """The part of a policy that acts while the task trains, until it is pruned.
+
+    Every method has a default that does nothing. A gate with parameters sets
+    ``optimizer``; the user's optimizer never holds them.
+
+    :cvar follows_lr: Give ``optimizer`` the user's learning rate at every step.
+    """
+
+    optimizer: torch.optim.Optimizer | None = None
+    follows_lr = False
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        """Prepare the task's layers before its first step."""
+
+    def forward(
+        self, layer: Layer, reused: Tensor, keep: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Change the two terms of ``reused + parameter * keep``, by multiplying."""
+        return reused, keep
+
+    def penalty(self) -> Tensor | None:
+        """A term to add to the loss."""
+        return None
+
+    def step(self, layers: Mapping[str, Layer], progress: float, lr: float) -> None:
+        """Act on a batch's gradients, just before the user's optimizer does.
+
+        :param progress: The share of the time before pruning that has passed.
+        :param lr: The current learning rate of the user's first parameter group.
+        """
+        if self.optimizer is not None:
+            if self.follows_lr:
+                self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def end_epoch(self, layers: Mapping[str, Layer], trial: Trial) -> None:
+        """Follow one epoch."""
+
+    def settle(self, layers: Mapping[str, Layer]) -> None:
+        """Write the outcome with ``set_reuse`` and ``set_keep``; the gate then goes."""

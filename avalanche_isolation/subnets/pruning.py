@@ -1,0 +1,49 @@
+"""Choosing weights by magnitude."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from avalanche_isolation.subnets.layers import Layer
+
+
+def largest(scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
+    """Mark exactly ``count`` of the highest scores; ties go to the first entries."""
+    flat = scores.detach().flatten().float()
+    if among is not None:
+        flat = flat.masked_fill(~among.flatten(), -math.inf)
+    mask = torch.zeros_like(flat, dtype=torch.bool)
+    if count > 0:
+        edge = flat.kthvalue(len(flat) - count + 1).values
+        mask = flat > edge
+        mask[(flat == edge).nonzero()[: count - int(mask.sum()), 0]] = True
+    return mask.view(scores.shape)
+
+
+def kept_counts(layers: Mapping[str, Layer]) -> dict[str, int]:
+    """How many of the ledger's entries each layer would take now."""
+    return {
+        n: int(layer.keep.sum()) for n, layer in layers.items() if not layer.private
+    }
+
+
+def prune(layers: Mapping[str, Layer], rate: float, room: int) -> None:
+    """Drop the smallest share ``rate`` of each layer's kept weights.
+
+    The rate rises where more than ``room`` weights would stay. A layer keeps one
+    weight at least while there is room, since an empty layer passes nothing on.
+    """
+    kept = kept_counts(layers)
+    counts = {n: min(k, max(1, round(k * (1 - rate)))) for n, k in kept.items()}
+    if sum(counts.values()) > room:
+        least = int(room >= len(counts))
+        share = (room - least * len(counts)) / sum(counts.values())
+        counts = {n: min(c, least + int(c * share)) for n, c in counts.items()}
+    for name, count in counts.items():
+        layer = layers[name]
+        if count < kept[name]:
+            layer.set_keep(largest(layer.parameter.abs(), count, layer.keep))

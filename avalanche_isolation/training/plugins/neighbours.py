@@ -1,0 +1,112 @@
+"""Keeping the user's criterion, optimizer and other plugins right across tasks."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from avalanche.core import BasePlugin
+from avalanche.training.plugins import (
+    EarlyStoppingPlugin,
+    LRSchedulerPlugin,
+    ReplayPlugin,
+)
+from torch import Tensor
+
+from avalanche_isolation.subnets.loss import task_loss
+
+
+class TaskCriterion:
+    """Stands in for a strategy's criterion, and applies it to one task's classes.
+
+    In training it also leaves out replayed rows of finished tasks, which can give no
+    gradient.
+    """
+
+    def __init__(self, strategy: Any):
+        self.strategy = strategy
+        self.criterion = strategy._criterion
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "criterion":
+            raise AttributeError(name)
+        return getattr(self.criterion, name)
+
+    def on_task(self, logits: Tensor, y: Tensor, training: bool = True) -> Tensor:
+        """The loss of rows that all count."""
+        if isinstance(self.criterion, BasePlugin):  # It masks by class id itself.
+            return self.criterion(logits, y)
+        return task_loss(self.criterion, logits, y, training=training)
+
+    def __call__(self, logits: Tensor, y: Tensor) -> Tensor:
+        strategy = self.strategy
+        core, training = strategy.model._core, strategy.is_training
+        if training and core.draft and core.batch and y is strategy.mb_y:
+            own = core.batch[1] == core.draft.label
+            if not (core.bank.sharing.head or own.all()):
+                if not own.any():
+                    return logits.new_zeros((), requires_grad=True)
+                logits, y = logits[own], y[own]
+        return self.on_task(logits, y, training)
+
+
+def _of_kind(strategy: Any, kind: type) -> list[Any]:
+    return [plugin for plugin in strategy.plugins if isinstance(plugin, kind)]
+
+
+def restart_early_stopping(strategy: Any, label: int) -> None:
+    """Make early stopping watch this task, and forget every state and value so far.
+
+    Its best state could otherwise be from before pruning, and its best value from
+    another task.
+    """
+    metrics = strategy.evaluator.last_metric_results
+    for plugin in _of_kind(strategy, EarlyStoppingPlugin):
+        plugin.best_state = plugin.best_val = plugin.best_step = None
+        stem = f"{plugin.metric_name}/eval_phase/{plugin.val_stream_name}"
+        for key in [key for key in metrics if key.startswith(stem)]:
+            del metrics[key]
+        labelled = hasattr(strategy.experience, "task_labels")
+        if plugin.metric_name.endswith("_Exp") and labelled:
+            plugin.metric_key = f"{stem}/Task{label:03}"
+
+
+def train_on(strategy: Any, dataset: Any, arguments: dict[str, Any]) -> None:
+    """Change the data in the middle of an experience, if the loader can be rebuilt.
+
+    A loader that an unknown plugin put in place stays, with the data that it has.
+    """
+    before = strategy.adapted_dataset, strategy.dataloader
+    strategy.adapted_dataset = dataset
+    strategy.make_train_dataloader(**arguments)
+    for plugin in _of_kind(strategy, ReplayPlugin):
+        plugin.before_training_exp(strategy, **arguments)
+    if type(strategy.dataloader) is not type(before[1]):
+        strategy.adapted_dataset, strategy.dataloader = before
+
+
+def schedule_state(strategy: Any) -> dict[str, Any]:
+    """The settings of the optimizer's groups and the state of every scheduler."""
+    groups = [
+        {key: value for key, value in group.items() if not key.startswith("param")}
+        for group in strategy.optimizer.param_groups
+    ]
+    plugins = _of_kind(strategy, LRSchedulerPlugin)
+    schedulers = [_plain(plugin.scheduler.state_dict()) for plugin in plugins]
+    return copy.deepcopy({"groups": groups, "schedulers": schedulers})
+
+
+def _plain(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if not callable(value)}
+
+
+def set_schedule_state(strategy: Any, state: dict[str, Any]) -> None:
+    """Put back what :func:`schedule_state` gave."""
+    state = copy.deepcopy(state)
+    plugins = _of_kind(strategy, LRSchedulerPlugin)
+    for plugin, saved in zip(plugins, state["schedulers"], strict=True):
+        plugin.scheduler.load_state_dict(saved)
+    for group, saved in zip(
+        strategy.optimizer.param_groups, state["groups"], strict=True
+    ):
+        group.update(saved)

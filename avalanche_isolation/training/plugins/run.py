@@ -1,0 +1,211 @@
+"""One experience, from its first step to its place in the bank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_isolation._errors import check_number, raise_any, refusal
+from avalanche_isolation.allocation import AllocationPolicy
+from avalanche_isolation.reuse import ReusePolicy
+from avalanche_isolation.subnets.core import Core
+from avalanche_isolation.subnets.draft import Draft
+from avalanche_isolation.subnets.pruning import kept_counts, prune
+from avalanche_isolation.subnets.randomness import seeded
+from avalanche_isolation.subnets.records import TaskRecord
+from avalanche_isolation.subnets.trial import Lesson, Trial, fit
+from avalanche_isolation.training.plugins import neighbours
+from avalanche_isolation.training.plugins.data import (
+    Samples,
+    Split,
+    classes_of,
+    labels_of,
+)
+from avalanche_isolation.training.plugins.routes import with_route
+
+_LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
+
+
+class Run:
+    """Takes a task through its phases: reuse, base, pruning, retraining, freezing.
+
+    :param epochs_after: The epochs after pruning, or ``None`` for a third of all.
+    """
+
+    def __init__(
+        self,
+        strategy: Any,
+        policies: tuple[ReusePolicy, AllocationPolicy],
+        split: Split,
+        budget: float,
+        epochs_after: int | None,
+    ):
+        self.strategy, self.split = strategy, split
+        self.reuse, self.allocation = policies
+        self.core: Core = strategy.model._core
+        experience, epochs = strategy.experience, strategy.train_epochs
+        if not self.allocation.retrains:
+            epochs_after = 0
+        self.retrains = epochs_after != 0
+        if epochs_after is None:
+            epochs_after = max(epochs // 3, min(epochs - 1, 1))
+        self.epochs_after, self.base_epochs = epochs_after, epochs - epochs_after
+        self.pruned = False
+        self.steps = 0
+
+        self.core.untouched = False
+        label, classes = labels_of(experience)[0], classes_of(experience)
+        self.draft = Draft(self.core.module, self.core.bank, label, classes)
+        self.core.draft, self.core.bank = self.draft, self.core.bank  # Drops the cache.
+        strategy.make_optimizer(reset_optimizer_state=True)  # It takes the new head.
+        self.record = TaskRecord(self.draft.index, label)
+        self.lesson = self._lesson(budget)
+        self.first_rates = list(self.lesson.rates)
+
+    def _samples(self, dataset: Any, least: int = 1) -> Samples:
+        size = max(self.strategy.train_mb_size, least)
+        return Samples(dataset, size, self.strategy.device)
+
+    def _lesson(self, budget: float) -> Lesson:
+        strategy, split = self.strategy, self.split
+        names = {id(p): name for name, p in self.core.module.named_parameters()}
+        groups = strategy.optimizer.param_groups
+        train = self._samples(split.own_rest)
+        return Lesson(
+            train=train,
+            held_out=None
+            if split.held_out is None
+            else self._samples(split.held_out, 64),
+            samples=len(split.own),
+            steps=train.steps,
+            epochs=strategy.train_epochs,
+            loss=strategy._criterion.on_task,
+            optimizer=strategy.optimizer,
+            groups=[
+                [names[id(p)] for p in g["params"] if id(p) in names] for g in groups
+            ],
+            rates=[group["lr"] for group in groups],
+            budget=budget,
+            record=self.record,
+        )
+
+    @contextmanager
+    def _trial(self, *purpose: int | str) -> Iterator[Trial]:
+        with seeded(self.draft.bank.seed, self.draft.index, *purpose):
+            yield Trial(self.draft, self.lesson)
+
+    def start(self) -> None:
+        """Let the policies choose what to reuse and set up their gates."""
+        layers = self.draft.layers
+        if self.draft.bank.ledger.owned:
+            with self._trial("reuse") as trial:
+                masks = self.reuse.select(trial)
+            for name, mask in masks.items():
+                if name not in layers or mask.dtype != torch.bool:
+                    reason = f"its mask for {name!r} is not Boolean or names no layer"
+                    remedy = "return Boolean tensors under names from trial.layers"
+                    raise refusal(type(self.reuse).__name__, reason, remedy)
+                layers[name].set_reuse(mask)
+        for place, policy in enumerate((self.allocation, self.reuse)):
+            with self._trial("gate", place) as trial:
+                self.draft.add_gate(policy.gate(trial))
+        neighbours.restart_early_stopping(self.strategy, self.draft.label)
+
+    def penalties(self) -> list[Tensor]:
+        """What the gates add to the loss."""
+        terms = [gate.penalty() for gate in self.draft.active_gates]
+        return [term for term in terms if term is not None]
+
+    def step(self) -> None:
+        """Follow one batch, whose gradients are ready."""
+        strategy = self.strategy
+        self.lesson.rates = [group["lr"] for group in strategy.optimizer.param_groups]
+        if self.steps % _LOSS_CHECK_STEPS == 0:
+            self.check_finite(strategy.loss)
+        self.steps += 1
+        if self.draft.gates:
+            progress = min(
+                self.steps / (self.base_epochs * len(strategy.dataloader)), 1
+            )
+            with torch.no_grad():
+                for gate in self.draft.active_gates:
+                    gate.step(self.draft.layers, progress, self.lesson.rates[0])
+
+    def check_finite(self, *tensors: Tensor) -> None:
+        """Stop if training has diverged."""
+        if not all(math.isfinite(tensor.detach().float().sum()) for tensor in tensors):
+            rates = ", ".join(f"{float(rate):g}" for rate in self.first_rates)
+            alpha = " or alpha" if hasattr(self.allocation, "alpha") else ""
+            raise refusal(
+                f"subnetwork {self.draft.index}",
+                "the loss became NaN or infinite; finished tasks are intact",
+                f"lower the learning rate (lr={rates}){alpha}, check the inputs for "
+                "NaN, and train this experience again",
+            )
+
+    def end_epoch(self) -> None:
+        """Follow one epoch."""
+        self.check_finite(self.strategy.loss)
+        for place, gate in enumerate(self.draft.active_gates):
+            with self._trial("epoch", place, self.steps) as trial:
+                gate.end_epoch(self.draft.layers, trial)
+        self.record.keep_ratios.append(self.draft.keep_ratios())
+
+    def prune(self) -> None:
+        """End the base phase: settle the gates, choose a rate and prune."""
+        draft, lesson = self.draft, self.lesson
+        self.check_finite(*draft.module.parameters())
+        draft.settle()
+        with self._trial("allocation") as trial:
+            least, rate = trial.min_rate, self.allocation.choose(trial)
+        raise_any(
+            check_number(f"{type(self.allocation).__name__}.choose", rate, "[0, 1]")
+        )
+        prune(draft.layers, rate, draft.room(lesson.budget))
+        free = draft.bank.ledger.size - draft.bank.ledger.owned
+        kept = sum(kept_counts(draft.layers).values())
+        self.record.rate = max(rate, least) if rate else 1 - kept / max(free, 1)
+        train = self._samples(self.split.own)
+        lesson.train, lesson.steps, lesson.held_out = train, train.steps, None
+        self.pruned = True
+
+    def retrain(self, arguments: dict[str, Any]) -> None:
+        """Hand the remaining epochs all the data, and a fresh early stopping."""
+        if self.split.rest is not self.split.whole:
+            neighbours.train_on(self.strategy, self.split.whole, arguments)
+        neighbours.restart_early_stopping(self.strategy, self.draft.label)
+
+    def finish(self) -> None:
+        """Freeze the task. Until the last line, the model does not change."""
+        draft, experience = self.draft, self.strategy.experience
+        if not self.pruned:  # Training stopped early, or has no epochs after pruning.
+            self.prune()
+            if self.retrains:
+                with self._trial("retrain"):
+                    epochs = self.epochs_after or self.lesson.epochs / 3
+                    fit(draft, self.lesson, epochs, rates=self.first_rates)
+        self.check_finite(*draft.module.parameters())
+        for place, policy in enumerate((self.allocation, self.reuse)):
+            with self._trial("finish", place) as trial:
+                policy.finish(trial)
+        info = getattr(getattr(experience, "benchmark", None), "info", None)
+        names = getattr(info, "class_names", None)
+        bank = draft.finished(class_names=names and names[position(experience)])
+        if names:
+            bank = replace(bank, preprocessing=info.preprocessing)  # type: ignore[union-attr]
+        if self.core.router and not bank.sharing.head:
+            with self._trial("route"):
+                plain = self._samples(experience.dataset.eval(), 64)
+                bank = with_route(bank, draft.index, plain)
+        self.core.bank = bank
+
+
+def position(experience: Any) -> int:
+    """An experience's place in its stream."""
+    return experience.logging().current_experience

@@ -1,0 +1,1 @@
+"""Strategies: each is a thin ``SupervisedTemplate`` over a plugin."""
