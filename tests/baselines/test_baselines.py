@@ -1,0 +1,189 @@
+import copy
+
+import pytest
+import torch
+from avalanche.core import SupervisedPlugin
+from torch import nn
+
+from avalanche_isolation import IsolationError
+from avalanche_isolation.benchmarks import named_benchmark
+from avalanche_isolation.models import MLP, LightCNN
+from avalanche_isolation.training.baselines import (
+    FairEWC,
+    FairLwF,
+    FairPackNet,
+    FineTuning,
+    Independent,
+    LinearDecayPlugin,
+    TaskHeads,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:No loggers specified")
+
+
+def stream(name="digits", **options):
+    return named_benchmark(name, image_size=8, train_limit=320, **options)
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    return stream()
+
+
+def make(kind, optimizer=torch.optim.Adam, network=None, **options):
+    torch.manual_seed(0)
+    network = network or LightCNN(8, image_size=8)
+    if kind is FairPackNet:
+        options.setdefault("expected_tasks", 3)
+    options = {"train_epochs": 3, "train_mb_size": 32, "eval_mb_size": 500, **options}
+    optimizer = optimizer(network.parameters(), lr=0.01)
+    return kind(model=network, optimizer=optimizer, evaluator=None, **options)
+
+
+def answers(strategy, benchmark, index):
+    """The logits on an experience's test images, and their accuracy."""
+    samples = benchmark.test_stream[index].dataset
+    x, y, _ = samples.collate_fn([samples[i] for i in range(len(samples))])
+    with torch.no_grad():
+        logits = copy.deepcopy(strategy.model).eval()(x, index)
+    return logits, (logits.argmax(1) == y).float().mean().item()
+
+
+def adamw_without_decay(parameters, lr):
+    return torch.optim.AdamW(parameters, lr, weight_decay=0)
+
+
+def sgd_with_momentum(parameters, lr):
+    return torch.optim.SGD(parameters, 5 * lr, momentum=0.9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "name"),
+    [
+        (Independent, torch.optim.AdamW, "digits"),
+        (Independent, sgd_with_momentum, "digits-domains"),
+        (FairPackNet, adamw_without_decay, "digits"),
+        (FairPackNet, sgd_with_momentum, "digits-domains"),
+    ],
+)
+def test_isolating_baselines_learn_and_keep_every_logit(kind, optimizer, name):
+    benchmark = stream(name)
+    strategy = make(kind, optimizer, train_epochs=6, eval_every=1)
+    kept = []
+    for index, experience in enumerate(benchmark.train_stream):
+        strategy.train(experience, eval_streams=[benchmark.test_stream[:1]])
+        logits, accuracy = answers(strategy, benchmark, index)
+        assert accuracy > 0.6
+        kept.append(logits)
+    for index, logits in enumerate(kept):
+        assert torch.equal(answers(strategy, benchmark, index)[0], logits)
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_packnet_gives_each_task_an_equal_share(tasks, epochs):
+    strategy = make(FairPackNet, train_epochs=epochs)
+    strategy.train(tasks.train_stream)
+    owners = strategy.model.body.hidden.task_index
+    shares = owners.flatten().bincount() / owners.numel()
+    assert shares.tolist() == pytest.approx([1 / 3] * 3, abs=0.002)
+    with pytest.raises(IsolationError, match="all 3 experiences have been trained"):
+        strategy.train(tasks.train_stream[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(FairEWC, {"ewc_lambda": 1e4}), (FairLwF, {"alpha": 5})]
+)
+def test_regularisers_forget_less_than_fine_tuning(tasks, kind, options):
+    kept = []
+    for strategy in (
+        make(FineTuning, network=MLP(32, image_size=8), train_epochs=6),
+        make(kind, network=MLP(32, image_size=8), train_epochs=6, **options),
+    ):
+        strategy.train(tasks.train_stream[:2])
+        kept.append(answers(strategy, tasks, 0)[1])
+    assert kept[1] > kept[0] + 0.05
+
+
+def test_the_teacher_of_lwf_keeps_its_statistics(tasks):
+    strategy = make(FairLwF, train_epochs=1)
+    strategy.train(tasks.train_stream[0])
+    teacher = strategy._lwf.prev_model
+    before = teacher.body.norm1.running_mean.clone()
+    strategy.train(tasks.train_stream[1])
+    assert torch.equal(teacher.body.norm1.running_mean, before)
+
+
+@pytest.mark.parametrize(
+    "kind", [FineTuning, FairLwF, FairEWC, FairPackNet, Independent]
+)
+def test_a_restored_run_equals_an_unbroken_one(tasks, tmp_path, kind):
+    unbroken = make(kind, train_epochs=2)
+    unbroken.train(tasks.train_stream[:2])
+    unbroken.save(tmp_path / "run.safetensors")
+    unbroken.train(tasks.train_stream[2])
+    resumed = make(kind, train_epochs=2)
+    resumed.restore(tmp_path / "run.safetensors")
+    resumed.train(tasks.train_stream[2])
+    for index in range(3):
+        expected = answers(unbroken, tasks, index)[0]
+        assert torch.equal(answers(resumed, tasks, index)[0], expected)
+
+
+def test_another_methods_file_is_refused(tmp_path):
+    make(FineTuning).save(tmp_path / "naive")
+    (tmp_path / "cut").write_bytes((tmp_path / "naive").read_bytes()[:-9])
+    with pytest.raises(IsolationError, match="baseline/1 FineTuning"):
+        make(FairEWC).restore(tmp_path / "naive")
+    with pytest.raises(IsolationError, match="cannot be read"):
+        make(FineTuning).restore(tmp_path / "cut")
+
+
+def test_evaluating_unseen_tasks_adds_no_head(tasks):
+    strategy = make(FineTuning, train_epochs=1)
+    strategy.train(tasks.train_stream[0])
+    strategy.eval(tasks.test_stream)
+    assert list(strategy.model.heads) == ["0"]
+
+
+def test_padding_never_wins_in_a_mixed_batch():
+    model = TaskHeads(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9)))
+    model.add(0, 2)
+    model.add(1, 5)
+    nn.init.constant_(model.heads["0"].bias, -50)
+    x, labels = torch.randn(6, 4), torch.tensor([0, 1] * 3)
+    logits = model(x, labels)
+    assert logits[::2].argmax(1).max() < 2
+    assert torch.allclose(logits[1::2], model(x[1::2], 1))
+
+
+def test_separate_networks_keep_the_parameter_groups(tasks):
+    def two_groups(parameters, lr):
+        first, *rest = parameters
+        return torch.optim.SGD([{"params": rest}, {"params": [first], "lr": 0}], lr)
+
+    strategy = make(Independent, two_groups, train_epochs=1)
+    strategy.train(tasks.train_stream[:2])
+    first, second = strategy.model.networks
+    assert torch.equal(first.conv1.weight, second.conv1.weight)
+    assert not torch.equal(first.conv2.weight, second.conv2.weight)
+
+
+def test_the_rate_falls_linearly_and_starts_again(tasks):
+    rates = []
+
+    class Spy(SupervisedPlugin):
+        def before_update(self, strategy, **kwargs):
+            rates.append(strategy.optimizer.param_groups[0]["lr"])
+
+    plugins = [LinearDecayPlugin(), Spy()]
+    strategy = make(FineTuning, plugins=plugins, train_epochs=2, train_mb_size=160)
+    strategy.train(tasks.train_stream[:2])
+    assert rates == pytest.approx([0.01, 0.0075, 0.005, 0.0025] * 2)
+    assert strategy.optimizer.param_groups[0]["lr"] == 0.01
+
+
+def test_packnet_lists_every_problem():
+    with pytest.raises(IsolationError) as error:
+        make(FairPackNet, torch.optim.AdamW, rate=1.5, post_prune_epochs=3)
+    places = [problem.place for problem in error.value.problems]
+    assert places == ["post_prune_epochs", "rate", "weight_decay"]
