@@ -1,0 +1,1 @@
+"""``metrics`` for Avalanche's evaluator, GEM's ``scores``, and ``plots``."""

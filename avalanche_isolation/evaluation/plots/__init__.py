@@ -1,0 +1,36 @@
+"""Figures for a paper. Each function returns a new matplotlib figure.
+
+None of them uses ``pyplot`` or changes matplotlib's settings, and names are drawn
+as plain text.
+"""
+
+from avalanche_isolation.evaluation.plots.accuracy import (
+    plot_accuracy_curves,
+    plot_accuracy_matrices,
+    plot_routing,
+)
+from avalanche_isolation.evaluation.plots.comparison import (
+    plot_accuracy_against_bytes,
+    plot_differences,
+    plot_sweep,
+)
+from avalanche_isolation.evaluation.plots.decisions import plot_probes, plot_votes
+from avalanche_isolation.evaluation.plots.weights import (
+    plot_capacity,
+    plot_keep_ratios,
+    plot_ownership,
+)
+
+__all__ = [
+    "plot_accuracy_against_bytes",
+    "plot_accuracy_curves",
+    "plot_accuracy_matrices",
+    "plot_capacity",
+    "plot_differences",
+    "plot_keep_ratios",
+    "plot_ownership",
+    "plot_probes",
+    "plot_routing",
+    "plot_sweep",
+    "plot_votes",
+]

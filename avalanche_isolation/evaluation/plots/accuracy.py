@@ -1,0 +1,103 @@
+"""Accuracy through a stream. Accuracies are in percent, ``None`` if not measured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from avalanche_isolation.evaluation.plots import style
+from avalanche_isolation.evaluation.scores import Matrix
+
+_FEW = 6
+
+
+@style.styled
+def plot_accuracy_curves(
+    curves: Mapping[str, Matrix], names: Sequence[str] | None = None
+) -> Figure:
+    """Draw each experience's accuracy as training goes through the stream.
+
+    Up to six methods and experiences get a panel for each experience, in which its
+    own training is shaded. More get a panel for each method.
+
+    :param curves: For each method, its accuracy matrix, or such a row for each epoch.
+    :param names: The experiences' names.
+    """
+    arrays = {method: np.array(rows, float) for method, rows in curves.items()}
+    count = next(iter(arrays.values())).shape[1]
+    tasks = style.task_names(names, count)
+    by_task = len(arrays) <= _FEW and count <= _FEW
+    titles = tasks if by_task else list(arrays)
+    shared = {"sharex": True, "sharey": True}
+    figure, grid = style.panels(len(titles), 1.6 if by_task else 1.15, **shared)
+    shades = style.colours(len(arrays) if by_task else count)
+    for place, rows in enumerate(arrays.values()):
+        trained = np.arange(1, len(rows) + 1) * count / len(rows)
+        for task in range(count):
+            panel, line = (task, place) if by_task else (place, task)
+            known = np.isfinite(rows[:, task])
+            sparse = len(rows) == count and count <= 2 * _FEW
+            grid[panel].plot(
+                trained[known],
+                rows[known, task],
+                color=shades[line],
+                marker=style.MARKERS[line % len(style.MARKERS)],
+                markevery=None if sparse else [-1],
+                markersize=2.8,
+                clip_on=False,
+            )
+    for index, (axes, title) in enumerate(zip(grid, titles, strict=True)):
+        axes.set_title(style.short(title, 24, 2))
+        axes.set(xlim=(0, count * 1.03), ylim=(0, 100))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(axis="y")
+        if by_task:
+            axes.axvspan(index, index + 1, color="#f0f0f0", lw=0, zorder=0)
+    figure.supxlabel("experiences trained")
+    figure.supylabel("accuracy (%)")
+    if by_task:
+        style.legend(figure, grid[0].lines, [style.short(name, 40) for name in arrays])
+    else:
+        style.task_key(figure, tasks)
+    return figure
+
+
+@style.styled
+def plot_accuracy_matrices(matrices: Mapping[str, Matrix]) -> Figure:
+    """Draw each method's accuracy matrix: a row after each experience."""
+    count = max(len(matrix[0]) for matrix in matrices.values())
+    most = 5 if count <= 4 and len(matrices) > 8 else 4
+    height = 2.4 if len(matrices) <= 2 else 6.8 / max(min(len(matrices), most), 3) + 0.1
+    figure, grid = style.panels(len(matrices), height, most=most, extra=0.3)
+    for axes, (method, matrix) in zip(grid, matrices.items(), strict=True):
+        image = style.heat_map(axes, np.array(matrix, float), numbers=count <= 5)
+        axes.set_title(style.short(method, 20, 2), size=7.5)
+    if count > 5:
+        figure.colorbar(image, ax=grid, label="accuracy (%)", fraction=0.03, aspect=30)
+    figure.supxlabel("tested on experience")
+    figure.supylabel("after training experience")
+    return figure
+
+
+@style.styled
+def plot_routing(
+    counts: Sequence[Sequence[int]], names: Sequence[str] | None = None
+) -> Figure:
+    """Draw where each experience's samples were routed, in percent of its samples.
+
+    :param counts: ``counts[j][k]`` samples of experience ``j`` were routed to ``k``.
+    """
+    values = np.array(counts, float)
+    few = len(values) <= 8
+    figure, (axes,) = style.panels(1, 1.2 + 0.18 * min(len(values), 8))
+    shares = 100 * values / values.sum(1, keepdims=True)
+    image = style.heat_map(axes, shares, numbers=few)
+    if few and names is not None:
+        axes.set_yticks(range(len(values)), style.task_names(names, len(values)))
+    if not few:
+        figure.colorbar(image, label="share of the samples (%)")
+    axes.set(xlabel="routed to subnetwork", ylabel="samples of experience")
+    return figure
