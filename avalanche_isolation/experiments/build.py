@@ -1,0 +1,188 @@
+"""Turning a cell into a benchmark, a network and a strategy."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
+
+from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
+from avalanche_isolation.experiments.catalog import METHODS, MODELS, Entry, suggest
+from avalanche_isolation.experiments.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.imports import parameters, resolve
+from avalanche_isolation.training.baselines import LinearDecayPlugin, TaskHeads
+
+EVAL_BATCH = 250
+_FROM_SETTINGS = {"data_root", "download", "seed", "name"}
+_FROM_STREAM = {"num_classes", "in_channels", "image_size"}
+_FROM_RUNNER = {
+    *("model", "optimizer", "criterion", "train_epochs", "train_mb_size"),
+    *("eval_mb_size", "device", "plugins", "evaluator", "eval_every", "peval_mode"),
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where cells run and find their files, which is no part of their identity.
+
+    :param folder: Where a protocol's relative paths start.
+    """
+
+    folder: Path = Path()
+    data_root: Path | None = None
+    download: bool = False
+    device: str = "cpu"
+
+
+def choose_device(name: str) -> str:
+    """Check a device's name; ``auto`` is CUDA where there is one."""
+    if name == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = f"{name!r} cannot be used ({str(error).splitlines()[0]:.100})"
+        raise refusal("device", reason, "give auto, cpu or cuda:N") from None
+    return name
+
+
+def build_benchmark(stream: Part, settings: Settings, seed: int, site: Site) -> Any:
+    """Build a stream, with a validation stream only if it is evaluated on that."""
+    known = set(parameters(heterogeneous_benchmark))
+    if "sources" not in stream.options:
+        known = {*known, *parameters(named_benchmark)} - {"splits", "**"}
+    raise_any(_unknown(stream.options, known - _FROM_SETTINGS))
+    held_out = settings.evaluate_on == "validation"
+    options = {
+        "data_root": site.data_root,
+        "download": site.download,
+        "seed": seed,
+        "train_limit": settings.train_limit,
+        "test_limit": settings.test_limit,
+        "validation": settings.validation if held_out else 0.0,
+        **stream.options,
+    }
+    if "sources" not in options:
+        return named_benchmark(stream.name, **options)
+    sources = options.pop("sources")
+    if not isinstance(sources, list) or not all(isinstance(s, str) for s in sources):
+        raise refusal("sources", "it is no list of text", 'write ["first", "second"]')
+    paths = [site.folder / Path(source).expanduser() for source in sources]
+    located = [p if p.exists() else s for p, s in zip(paths, sources, strict=True)]
+    return heterogeneous_benchmark(located, **options)
+
+
+def build_network(model: Part, benchmark: Any, site: Site) -> nn.Module:
+    """Build a network for the stream's images and its widest label space."""
+    entry = MODELS.get(model.name) or Entry(model.name, "")
+    factory = resolve(entry.target, site.folder)
+    known = parameters(factory)
+    if "**" not in known:
+        raise_any(_unknown(model.options, known.keys() - _FROM_STREAM))
+    channels, size, _ = benchmark.info.input_shape
+    classes = benchmark.n_classes
+    shape = {"num_classes": classes, "in_channels": channels, "image_size": size}
+    given = {k: v for k, v in shape.items() if k in known}
+    if "**" in known:
+        given["num_classes"] = classes
+    return factory(**{**given, **entry.defaults, **model.options})
+
+
+def handles_batch_statistics(method: Part, site: Site) -> bool:
+    """Whether the method itself takes ``batch_statistics``, and trains by it."""
+    entry = METHODS.get(method.name) or Entry(method.name, "")
+    return "batch_statistics" in parameters(resolve(entry.target, site.folder))
+
+
+def build_strategy(
+    cell: Cell, benchmark: Any, site: Site, plugins: Sequence[Any] = ()
+) -> Any:
+    """Build a cell's network, optimizer and strategy, without any metric."""
+    settings = cell.settings
+    entry = METHODS.get(cell.method.name) or Entry(cell.method.name, "")
+    factory = resolve(entry.target, site.folder)
+    options = _method_options(entry, factory, cell, benchmark, site)
+    network = build_network(cell.model, benchmark, site)
+    optimizer = _build_optimizer(network, settings)
+    if entry.target.startswith("avalanche.") and benchmark.info.scenario == "task":
+        network = TaskHeads(network)
+    if settings.schedule == "linear":
+        plugins = [LinearDecayPlugin(), *plugins]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No loggers specified")
+        evaluator = EvaluationPlugin(collect_all=False)
+    strategy = factory(
+        model=network,
+        optimizer=optimizer,
+        train_epochs=settings.epochs,
+        train_mb_size=settings.batch_size,
+        eval_mb_size=EVAL_BATCH,
+        device=site.device,
+        plugins=list(plugins),
+        evaluator=evaluator,
+        **options,
+    )
+    # Even with no metric it would copy the experience in every callback.
+    strategy.plugins.remove(strategy.evaluator)
+    return strategy
+
+
+def _method_options(
+    entry: Entry, factory: Any, cell: Cell, benchmark: Any, site: Site
+) -> dict[str, Any]:
+    known = parameters(factory)
+    policy = resolve(entry.policy[1], site.folder) if entry.policy else None
+    for_policy = parameters(policy) if policy else {}
+    every = {**known, **for_policy}
+    if "**" not in every:
+        # Policies are objects, which a protocol cannot hold.
+        valid = every.keys() - _FROM_RUNNER - {"reuse", "allocation"}
+        raise_any(_unknown(cell.method.options, valid, "model_options", "tune"))
+    required = {k for k, p in every.items() if p.default is inspect.Parameter.empty}
+    options = {**entry.defaults, **cell.method.options}
+    if "expected_tasks" in required:
+        options.setdefault("expected_tasks", "stream")
+    if options.get("expected_tasks") == "stream":
+        options["expected_tasks"] = len(benchmark.train_stream)
+    if "shared_head" in known:
+        options.setdefault("shared_head", benchmark.info.scenario != "task")
+    if "batch_statistics" in known:
+        options["batch_statistics"] = cell.settings.batch_statistics
+    if "criterion" in required:
+        options["criterion"] = nn.CrossEntropyLoss()
+    if entry.policy and policy:
+        given = {key: options.pop(key) for key in for_policy if key in options}
+        options[entry.policy[0]] = policy(**given)
+    return options
+
+
+def _build_optimizer(network: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    options = settings.model_dump(include={"lr", "weight_decay"})
+    if settings.nesterov and not settings.momentum:
+        raise refusal("nesterov", "it needs momentum", "set momentum, such as 0.9")
+    if settings.optimizer == "sgd":
+        options |= settings.model_dump(include={"momentum", "nesterov"})
+    elif settings.momentum:
+        reason = f"{settings.optimizer} does not take it"
+        raise refusal("momentum", reason, 'set it to 0, or optimizer = "sgd"')
+    kind = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}[settings.optimizer]
+    return getattr(torch.optim, kind)(network.parameters(), **options)
+
+
+def _unknown(
+    options: Mapping[str, Any], valid: Iterable[str], *more: str
+) -> list[Problem]:
+    own = set(valid)
+    problems = []
+    for key in options.keys() - own:
+        remedy = suggest(key, {*own, *Settings.model_fields, "label", "sweep", *more})
+        problems.append(Problem(key, "there is no such option or setting", remedy))
+    return sorted(problems, key=str)

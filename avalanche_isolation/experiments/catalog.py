@@ -1,0 +1,91 @@
+"""The methods and models that a study can name. Importing it loads no PyTorch."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A name's meaning.
+
+    :param target: The class, as ``module:name``.
+    :param defaults: Options that differ from the class's own defaults.
+    :param policy: The strategy's argument that takes a policy, and the policy's
+        class. Options that the policy knows go to the policy.
+    """
+
+    target: str
+    description: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    policy: tuple[str, str] | None = None
+
+
+def _method(name: str, description: str) -> Entry:
+    return Entry(f"avalanche_isolation.training:{name}", description)
+
+
+def _baseline(name: str, description: str) -> Entry:
+    return Entry(f"avalanche_isolation.training.baselines:{name}", description)
+
+
+def _ablation(argument: str, name: str, description: str, **defaults: Any) -> Entry:
+    policy = (argument, f"avalanche_isolation.{argument}:{name}")
+    target = "avalanche_isolation.training:GRAPA"
+    return Entry(target, f"GRAPA {description}", defaults, policy)
+
+
+def _model(name: str, description: str, **defaults: Any) -> Entry:
+    return Entry(f"avalanche_isolation.models.networks:{name}", description, defaults)
+
+
+METHODS = {
+    "grapa": _method("GRAPA", "reuse by gradient vote, pruning rate by A2C search"),
+    "grapa-plus": _method("GRAPAPlus", "reuse learned per weight, within a budget"),
+    "adaptcl": _method("AdaptCL", "learned sparsity, one view for all domains"),
+    "adaptcl-routed": _method("RoutedAdaptCL", "learned sparsity, a view per domain"),
+    "packnet-private": _method("IsolatedPackNet", "PackNet with norms per task"),
+    "packnet-star": _method("PackNetStar", "PackNet tested with all its weights"),
+    "h2": _method("H2", "reuse by Fisher vote, fixed pruning rate"),
+    "growbrain": _method("GrowBrain", "generated gates over the frozen weights"),
+    "wsn": _method("WSN", "winning subnetworks: each layer's best-scored weights"),
+    "grapa-reuse-all": _ablation("reuse", "ReuseAll", "with no reuse filter"),
+    "grapa-reuse-none": _ablation("reuse", "ReuseNone", "with no reuse"),
+    "grapa-random-reuse": _ablation("reuse", "RandomReuse", "with a random vote"),
+    "grapa-fixed-rate": _ablation(
+        "allocation", "FixedRate", "with one pruning rate", rate=0.75
+    ),
+    "grapa-linear-decay": _ablation(
+        "allocation", "LinearDecay", "with a pruning rate that falls task by task"
+    ),
+    "grapa-bisection": _ablation("allocation", "Bisection", "searching by bisection"),
+    "grapa-random-search": _ablation(
+        "allocation", "RandomSearch", "searching at random"
+    ),
+    "naive": _baseline("FineTuning", "fine-tuning"),
+    "independent": _baseline("Independent", "a separate network per experience"),
+    "lwf": _baseline("FairLwF", "Avalanche's Learning without Forgetting"),
+    "ewc": _baseline("FairEWC", "Avalanche's Elastic Weight Consolidation"),
+    "packnet": _baseline("FairPackNet", "Avalanche's PackNet, with equal shares"),
+}
+
+MODELS = {
+    "cnn": _model("LightCNN", "three conv-BN-pool blocks, width 32", width=32),
+    "cnn8": _model("LightCNN", "three conv-BN-pool blocks, width 8", width=8),
+    "lenet5": _model("LeNet5", "LeNet-5"),
+    "resnet18": _model("ResNet18", "ResNet-18 for 32x32 inputs, width 64"),
+    "mlp": _model("MLP", "two hidden layers, width 100"),
+}
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """Word the remedy for an unknown name: the nearest valid one, or all of them."""
+    names = sorted(valid)
+    near = difflib.get_close_matches(str(name).lower().replace("-", "_"), names, 1)
+    near = difflib.get_close_matches(str(name).lower(), names, 1) or near
+    if near:
+        return f"write {near[0]!r}"
+    return f"use one of {', '.join(names)}" if names else "remove it"

@@ -1,0 +1,211 @@
+"""Running one cell, from its last finished experience to its result file."""
+
+from __future__ import annotations
+
+import platform
+import random
+import shutil
+import time
+import warnings
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from avalanche.core import SupervisedPlugin
+from filelock import FileLock
+
+from avalanche_isolation.evaluation.size import model_size
+from avalanche_isolation.experiments import build, details
+from avalanche_isolation.experiments.cells import Cell
+from avalanche_isolation.experiments.evaluate import Examiner
+from avalanche_isolation.experiments.progress import note_progress, scratch_path
+from avalanche_isolation.experiments.results import Result, read, result_path
+from avalanche_isolation.models import IsolatedModel
+
+_LIBRARIES = ("avalanche_isolation", "avalanche-lib", "torch", "torchvision", "numpy")
+
+
+def yielded_cells(cell: Cell, site: build.Site) -> list[Cell]:
+    """List the cells that one training measures, ``cell`` last.
+
+    For a baseline, batch statistics change only the evaluation, so the cell without
+    them comes for free.
+    """
+    if cell.settings.batch_statistics and not build.handles_batch_statistics(
+        cell.method, site
+    ):
+        return [cell.changed(batch_statistics=False), cell]
+    return [cell]
+
+
+def run_cell(cell: Cell, out: Path, site: build.Site) -> None:
+    """Write the result of ``cell`` below ``out``, unless another process has."""
+    scratch = scratch_path(out, cell.key)
+    lock = scratch.with_suffix(".lock")
+    threads = torch.get_num_threads()
+    with FileLock(lock):
+        if not result_path(out, cell.key).exists():
+            torch.set_num_threads(1)
+            try:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("default", UserWarning)
+                    results = _Session(cell, site, scratch, caught).run()
+            finally:
+                torch.set_num_threads(threads)
+            for result in results:
+                if not result_path(out, result.cell.key).exists():
+                    result.write(result_path(out, result.cell.key))
+        shutil.rmtree(scratch, ignore_errors=True)
+    lock.unlink(missing_ok=True)
+
+
+def _seed(*numbers: int) -> None:
+    """Seed every generator, so that no stage depends on what ran before it."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _describe(source: Any) -> dict[str, Any]:
+    """Record a source without the folders of this machine."""
+    file = source.file and Path(source.file).name
+    return asdict(source) | {"file": file, "skipped": len(source.skipped)}
+
+
+class _Session(SupervisedPlugin):
+    def __init__(self, cell: Cell, site: build.Site, scratch: Path, caught: list[Any]):
+        super().__init__()
+        self.settings, self.seed = cell.settings, cell.seed
+        self.scratch, self.caught = scratch, caught
+        scratch.mkdir(parents=True, exist_ok=True)
+        benchmark = build.build_benchmark(cell.stream, cell.settings, cell.seed, site)
+        self.stream = benchmark.train_stream
+        on_test = cell.settings.evaluate_on == "test"
+        self.examiner = Examiner(
+            benchmark.test_stream if on_test else benchmark.valid_stream
+        )
+        _seed(cell.seed, 0)
+        self.strategy = build.build_strategy(
+            cell, benchmark, site, [self.examiner, self]
+        )
+        told = getattr(self.strategy, "told_experience", False)
+        self.transfers = benchmark.info.scenario == "domain" and not told
+        libraries = {name: version(name) for name in _LIBRARIES}
+        self.results = [
+            Result(
+                cell=measured,
+                libraries={"python": platform.python_version(), **libraries},
+                device=site.device,
+                scenario=benchmark.info.scenario,
+                experiences=list(benchmark.info.names),
+                sources=[_describe(source) for source in benchmark.info.sources],
+                told_experience=told,
+            )
+            for measured in yielded_cells(cell, site)
+        ]
+        self._paused = np.zeros(2)
+
+    def run(self) -> list[Result]:
+        done = self._resume()
+        if not done and self.transfers and self.settings.matrix == "full":
+            for result in self.results:
+                result.untrained = self._row(result, range(len(self.stream)))
+        for index in range(done, len(self.stream)):
+            self._train(index)
+            self._evaluate(index)
+            if index + 1 < len(self.stream):
+                self._checkpoint(index + 1)
+        return [result.model_copy(update=self._size()) for result in self.results]
+
+    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        start = _clocks()
+        index, epochs = len(self.results[0].matrix), self.settings.epochs
+        epoch = index * epochs + strategy.clock.train_exp_epochs + 1
+        note_progress(self.scratch, epoch, len(self.stream) * epochs)
+        if self.settings.curves and epoch % epochs:
+            for result in self.results:
+                result.curves.append(self._row(result, self._columns(index)))
+        self._paused += _clocks() - start
+
+    def _train(self, index: int) -> None:
+        _seed(self.seed, index + 1)
+        steps = self._steps()
+        self._paused[:] = 0
+        start = _clocks()
+        self.strategy.train(self.stream[index], eval_streams=[])
+        wall, cpu = (_clocks() - start - self._paused).tolist()
+        said = [
+            f"{w.message}" for w in self.caught if issubclass(w.category, UserWarning)
+        ]
+        for result in self.results:
+            result.train_seconds = round(result.train_seconds + wall, 3)
+            result.cpu_seconds = round(result.cpu_seconds + cpu, 3)
+            result.steps += self._steps() - steps
+            result.warnings = list(dict.fromkeys(result.warnings + said))[:10]
+
+    def _evaluate(self, index: int) -> None:
+        last = index + 1 == len(self.stream)
+        full = last or self.settings.matrix == "full"
+        route = last and bool(getattr(self.strategy.model, "routes", False))
+        for result in self.results:
+            row = self._row(result, self._columns(index) if full else [index], route)
+            result.matrix.append(row)
+            result.routing = self.examiner.routing
+            if self.settings.curves:  # A method may stop early.
+                missing = (index + 1) * self.settings.epochs - len(result.curves)
+                result.curves += [row] * missing
+
+    def _columns(self, index: int) -> range:
+        return range(len(self.stream) if self.transfers else index + 1)
+
+    def _row(self, result: Result, columns: Any, route: bool = False) -> Any:
+        return self.examiner.accuracies(
+            self.strategy,
+            columns,
+            batch_statistics=result.cell.settings.batch_statistics,
+            route=route,
+        )
+
+    def _steps(self) -> int:
+        records = getattr(self.strategy, "records", ())
+        extra = sum(record.extra_steps for record in records)
+        return self.strategy.clock.train_iterations + extra
+
+    def _size(self) -> dict[str, Any]:
+        model = self.strategy.model
+        size: dict[str, Any] = model_size(model)._asdict()
+        if isinstance(model, IsolatedModel):
+            usage = model.usage().to_dict()
+            records = [r.to_dict() for r in getattr(self.strategy, "records", ())]
+            size["layers"] = usage["layer_sizes"]
+            size["tasks"] = details.pack_tasks(records, usage)
+            size["ownership"] = details.pack_ownership(model.ownership())
+        return size
+
+    def _checkpoint(self, done: int) -> None:
+        """Save the measurements, then the strategy, whose file completes the set."""
+        if not (hasattr(self.strategy, "save") and hasattr(self.strategy, "restore")):
+            return
+        for number, result in enumerate(self.results):
+            result.write(self.scratch / f"{done}.{number}.json")
+        self.strategy.save(self.scratch / f"{done}.safetensors")
+        (self.scratch / f"{done - 1}.safetensors").unlink(missing_ok=True)
+
+    def _resume(self) -> int:
+        saved = [int(path.stem) for path in self.scratch.glob("[0-9]*.safetensors")]
+        done = max(saved, default=0)
+        if done:
+            self.strategy.restore(self.scratch / f"{done}.safetensors")
+            self.results = [
+                read(Result, self.scratch / f"{done}.{number}.json")
+                for number in range(len(self.results))
+            ]
+        return done
+
+
+def _clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])

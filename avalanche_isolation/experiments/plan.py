@@ -1,0 +1,151 @@
+"""From a protocol to its cells, trying everything that can fail before training."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from avalanche_isolation._errors import IsolationError, Problem, raise_any, refusal
+from avalanche_isolation.experiments import build
+from avalanche_isolation.experiments.cells import Cell, Part, Settings, digest
+from avalanche_isolation.experiments.imports import source_digest
+from avalanche_isolation.experiments.protocol import Protocol, Variant
+from avalanche_isolation.models import IsolatedModel
+
+_DATA_SETTINGS = {"train_limit", "test_limit", "evaluate_on", "validation"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One choice of a method's tuned values.
+
+    :param trial: The cell that scores it on the validation stream, if it has rivals.
+    :param cells: The cells that run, one a seed, if it wins.
+    """
+
+    values: dict[str, Any]
+    trial: Cell | None
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one stream, model and method of a protocol will run."""
+
+    stream: Variant
+    model: Variant
+    method: Variant
+    candidates: list[Candidate]
+
+
+def plan_study(protocol: Protocol, site: build.Site) -> list[Plan]:
+    """Build each benchmark, network and strategy once, and name the cells.
+
+    :raises IsolationError: With the problems of all of them.
+    """
+    planner = _Planner(protocol, site)
+    plans = []
+    for parts in itertools.product(protocol.streams, protocol.models, protocol.methods):
+        tuned = parts[2].candidates or ({},)
+        candidates = [planner.candidate(*parts, values) for values in tuned]
+        plans.append(Plan(*parts, [c for c in candidates if c is not None]))
+    raise_any(dict.fromkeys(planner.problems))
+    return plans
+
+
+class _Planner:
+    def __init__(self, protocol: Protocol, site: build.Site):
+        self.protocol, self.site = protocol, site
+        self.problems: list[Problem] = []
+        self._benchmarks: dict[str, Any] = {}
+        self._networks: dict[str, bool] = {}
+
+    def candidate(
+        self, stream: Variant, model: Variant, method: Variant, tuned: dict[str, Any]
+    ) -> Candidate | None:
+        protocol = self.protocol
+        layers = [dict(stream.values), dict(model.values), {**method.values, **tuned}]
+        merged = dict(protocol.settings)
+        for layer in layers:
+            merged |= {k: layer.pop(k) for k in Settings.model_fields if k in layer}
+        layers[1] |= layers[2].pop("model_options", {})
+        own = "sources" in stream.values  # Then the name is only a label.
+        cell = Cell(
+            stream=Part(name="sources" if own else stream.name, options=layers[0]),
+            model=Part(name=model.name, options=layers[1]),
+            method=Part(name=method.name, options=layers[2]),
+            settings=Settings(**{**merged, **protocol.forced}),
+            seed=protocol.seeds[0],
+        )
+        benchmark = self._benchmark(stream, cell)
+        if benchmark is None or not self._network_runs(model, cell, benchmark):
+            return None
+        with self._collect(f"methods: {method.family}"):
+            self._check_strategy(cell, benchmark)
+            trial = cell.changed(evaluate_on="validation", curves=False)
+            cells = [cell.model_copy(update={"seed": s}) for s in protocol.seeds]
+            return Candidate(
+                tuned,
+                self._signed(stream, trial) if len(method.candidates) > 1 else None,
+                [self._signed(stream, cell) for cell in cells],
+            )
+        return None
+
+    def _signed(self, stream: Variant, cell: Cell) -> Cell:
+        """Add the hashes of the cell's data and of the user's own code."""
+        benchmark = self._benchmark(stream, cell)
+        digests = [s.sha256[:16] for s in benchmark.info.sources] if benchmark else []
+        for part in (cell.model, cell.method):
+            if ":" in part.name:
+                digests.append(source_digest(part.name, self.site.folder))
+        return cell.model_copy(update={"digests": tuple(digests)})
+
+    def _benchmark(self, stream: Variant, cell: Cell) -> Any:
+        settings = cell.settings.model_dump(include=_DATA_SETTINGS)
+        key = digest([cell.stream.model_dump(), settings, cell.seed])
+        if key not in self._benchmarks:
+            self._benchmarks[key] = None
+            with self._collect(f"streams: {stream.family}"):
+                self._benchmarks[key] = build.build_benchmark(
+                    cell.stream, cell.settings, cell.seed, self.site
+                )
+        return self._benchmarks[key]
+
+    def _network_runs(self, model: Variant, cell: Cell, benchmark: Any) -> bool:
+        shape = tuple(benchmark.info.input_shape)
+        key = digest([cell.model.model_dump(), shape])
+        if key not in self._networks:
+            self._networks[key] = False
+            with self._collect(f"models: {model.family}"), torch.no_grad():
+                network = build.build_network(cell.model, benchmark, self.site)
+                network.eval()(torch.zeros(2, *shape))
+                self._networks[key] = True
+        return self._networks[key]
+
+    def _check_strategy(self, cell: Cell, benchmark: Any) -> None:
+        strategy = build.build_strategy(cell, benchmark, self.site)
+        if (
+            cell.settings.batch_statistics
+            and isinstance(strategy.model, IsolatedModel)
+            and not build.handles_batch_statistics(cell.method, self.site)
+        ):
+            reason = "this method always uses each task's stored statistics"
+            raise refusal("batch_statistics", reason, "set it to false for this method")
+
+    @contextmanager
+    def _collect(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except IsolationError as error:
+            self.problems += [
+                Problem(f"{place}: {p.place}", p.reason, p.remedy)
+                for p in error.problems
+            ]
+        except Exception as error:  # Constructors named by import path raise anything.
+            reason = f"trying it raised {type(error).__name__}: {error}"
+            self.problems.append(Problem(place, reason, "check its options"))

@@ -1,0 +1,258 @@
+"""Reading a protocol and expanding it into labelled variants. No PyTorch here."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation.benchmarks.catalog import STREAMS
+from avalanche_isolation.experiments.catalog import METHODS, MODELS, suggest
+from avalanche_isolation.experiments.cells import Settings
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MOST_RUNS = 100_000
+_Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
+
+
+class _Entry(BaseModel):
+    """Any other key is a setting, or else an option of the thing named."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    name: str
+    label: str | None = Field(default=None, min_length=1)
+    sweep: _Grid = {}
+    tune: _Grid = {}
+
+
+class _Document(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    version: int = Field(1, ge=1, le=1)
+    title: str | None = None
+    reference: str | None = None
+    data_root: str | None = None
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field([0], min_length=1)
+    streams: list[_Entry] = Field(min_length=1)
+    models: list[_Entry] = Field([_Entry(name="cnn8")], min_length=1)
+    methods: list[_Entry] = Field(min_length=1)
+
+    @field_validator("streams", "models", "methods", mode="before")
+    @classmethod
+    def _names_are_entries(cls, value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        return [{"name": item} if isinstance(item, str) else item for item in value]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One stream, model or method of a study, at one point of its sweep.
+
+    :param values: Its settings and options, mixed as the protocol has them.
+    :param family: The label without the sweep's point.
+    :param candidates: The values among which validation accuracy chooses.
+    """
+
+    name: str
+    label: str
+    family: str
+    values: dict[str, Any]
+    point: dict[str, Any] = field(default_factory=dict)
+    candidates: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """A study: every stream with every model, method and seed.
+
+    :param settings: The defaults, which a variant may replace.
+    :param forced: The command line's settings, which replace all others.
+    :param folder: Where the protocol's relative paths start.
+    """
+
+    name: str
+    title: str
+    reference: str | None
+    streams: list[Variant]
+    models: list[Variant]
+    methods: list[Variant]
+    seeds: list[int]
+    settings: dict[str, Any]
+    forced: dict[str, Any]
+    folder: Path
+    data_root: Path | None
+
+
+def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a protocol file into a dictionary."""
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise refusal(str(path), str(error.strerror), "check the path") from None
+    except UnicodeDecodeError:
+        raise refusal(str(path), "it is not UTF-8 text", "save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        reason = f"it is not valid TOML: {error}"
+        raise refusal(str(path), reason, "correct that line") from None
+
+
+def parse_protocol(
+    content: Mapping[str, Any],
+    name: str,
+    folder: Path,
+    forced: Mapping[str, Any] | None = None,
+) -> Protocol:
+    """Check a protocol's shape, names and settings, and expand its sweeps.
+
+    :raises IsolationError: With every problem that shows without PyTorch.
+    """
+    forced = dict(forced or {})
+    extra = {k: v for k, v in content.items() if k not in _Document.model_fields}
+    valid = [*Settings.model_fields, *_Document.model_fields]
+    problems = [
+        Problem(key, "there is no such setting", suggest(key, valid))
+        for key in extra
+        if key not in valid
+    ]
+    problems += _check_settings("", extra) + _check_settings("", forced)
+    try:
+        json.dumps(dict(content), allow_nan=False)
+        document = _Document.model_validate(dict(content))
+    except ValidationError as error:
+        raise_any(problems, _problems("", error))
+    except (TypeError, ValueError):
+        reason = "it holds a date, an infinity or a NaN"
+        raise_any(problems, [Problem(name, reason, "give numbers or quoted text")])
+    kinds = {
+        "streams": document.streams,
+        "models": document.models,
+        "methods": document.methods,
+    }
+    runs = len(document.seeds) * math.prod(
+        sum(_size(entry.sweep) * _size(entry.tune) for entry in entries)
+        for entries in kinds.values()
+    )
+    if runs > MOST_RUNS:
+        reason = f"it has up to {runs:,} runs, and the limit is {MOST_RUNS:,}"
+        raise refusal(name, reason, "shorten its sweeps or split it")
+    variants = {}
+    for kind, entries in kinds.items():
+        variants[kind] = [variant for entry in entries for variant in _expand(entry)]
+        problems += _check_variants(kind, variants[kind])
+    labels = [variant.label for variant in variants["methods"]]
+    if document.reference not in (None, *labels):
+        reason = f"no method is labelled {document.reference!r}"
+        remedy = suggest(document.reference, labels)
+        problems.append(Problem("reference", reason, remedy))
+    if len(set(document.seeds)) < len(document.seeds):
+        problems.append(Problem("seeds", "a seed is repeated", "list each once"))
+    raise_any(dict.fromkeys(problems))
+    root = document.data_root
+    return Protocol(
+        name=name,
+        title=document.title or name,
+        reference=document.reference,
+        seeds=document.seeds,
+        settings=extra,
+        forced=forced,
+        folder=folder,
+        data_root=None if root is None else folder / Path(root).expanduser(),
+        **variants,
+    )
+
+
+def describe_point(point: Mapping[str, Any]) -> str:
+    """Word a point of a sweep: ``alpha=5, width=8``."""
+    return ", ".join(
+        describe_point(value) if isinstance(value, dict) else f"{key}={value}"
+        for key, value in point.items()
+    )
+
+
+def _size(grid: _Grid) -> int:
+    return math.prod(len(values) for values in grid.values())
+
+
+def _points(grid: _Grid) -> list[dict[str, Any]]:
+    product = itertools.product(*grid.values())
+    return [dict(zip(grid, values, strict=True)) for values in product]
+
+
+def _expand(entry: _Entry) -> list[Variant]:
+    family = entry.label or entry.name
+    return [
+        Variant(
+            name=entry.name,
+            label=f"{family} ({describe_point(point)})" if point else family,
+            family=family,
+            values={**(entry.model_extra or {}), **point},
+            point=point,
+            candidates=tuple(_points(entry.tune)) if entry.tune else (),
+        )
+        for point in _points(entry.sweep)
+    ]
+
+
+def _check_variants(kind: str, variants: list[Variant]) -> list[Problem]:
+    known = {"streams": [*STREAMS], "models": [*MODELS], "methods": [*METHODS]}[kind]
+    problems = [
+        Problem(f"{kind}: {label}", "the label is repeated", "give each its own label")
+        for label, count in Counter(variant.label for variant in variants).items()
+        if count > 1
+    ]
+    for variant in variants:
+        place, name = f"{kind}: {variant.family}", variant.name
+        own = "sources" in variant.values if kind == "streams" else ":" in name
+        if not own and name not in known:
+            reason = f"there is no {kind[:-1]} {name!r}"
+            problems.append(Problem(place, reason, suggest(name, known)))
+        if variant.candidates and kind != "methods":
+            remedy = "move it to a method, or use sweep"
+            problems.append(Problem(place, "only a method can have tune", remedy))
+        for values in (variant.values, *variant.candidates):
+            problems += _check_settings(f"{place}: ", values)
+            if not isinstance(values.get("model_options", {}), dict):
+                remedy = "write a table, such as {width = 4}"
+                problems.append(Problem(place, "model_options is no table", remedy))
+        for key in variant.candidates[0] if variant.candidates else ():
+            if key in variant.values:
+                reason = f"{key} is both set and tuned"
+                problems.append(Problem(place, reason, "keep one of the two"))
+    return problems
+
+
+def _check_settings(place: str, values: Mapping[str, Any]) -> list[Problem]:
+    try:
+        Settings(**{k: v for k, v in values.items() if k in Settings.model_fields})
+    except ValidationError as error:
+        return _problems(place, error)
+    return []
+
+
+def _problems(place: str, error: ValidationError) -> list[Problem]:
+    problems = []
+    for item in error.errors():
+        where = place + ".".join(map(str, item["loc"]))
+        if item["type"] == "missing":
+            problems.append(Problem(where, "it is missing", "add it"))
+        else:
+            remedy = item["msg"].replace("Input should be", "make it")
+            reason = f"{item['input']!r:.60} is not allowed"
+            problems.append(Problem(where, reason, remedy[0].lower() + remedy[1:]))
+    return problems

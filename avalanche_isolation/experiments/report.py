@@ -1,0 +1,216 @@
+"""One self-contained HTML page of results, and its tables and figures as files."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from avalanche_isolation._files import atomic_path
+from avalanche_isolation.experiments import figures, spreadsheets, tables
+from avalanche_isolation.experiments.cells import Settings, slug
+from avalanche_isolation.experiments.protocol import describe_point
+from avalanche_isolation.experiments.results import Run, Study
+from avalanche_isolation.experiments.summary import (
+    Difference,
+    Summary,
+    paired_differences,
+    summarise,
+)
+
+# Vector text that publishers accept, and equal bytes for equal results.
+_SAVING: Any = {"pdf.fonttype": 42, "svg.hashsalt": "avalanche-isolation"}
+
+
+def write_report(
+    studies: dict[str, Study], runs: Sequence[Run], reference: str | None, out: Path
+) -> Path:
+    """Write ``report.html``, ``tables/`` and ``figures/`` in ``out``.
+
+    :param reference: The method that the others are compared with. By default it is
+        the protocol's, or else ``independent``, or else the first.
+    """
+    summaries = summarise(runs)
+    if reference is not None:
+        paired_differences(summaries, reference)  # Refuses an unknown label.
+    page = _Page(out)
+    sections = [
+        page.study(name, study, [s for s in summaries if s.study == name], reference)
+        for name, study in studies.items()
+    ]
+    files = {
+        "results.md": "\n".join(table.markdown() for table in page.tables),
+        "results.tex": "\n".join(table.latex() for table in page.tables),
+        "summary.csv": spreadsheets.summary_csv(summaries),
+        "differences.csv": spreadsheets.differences_csv(page.differences),
+    }
+    for name, text in files.items():
+        tables.write_text(out / "tables" / name, text)
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    html = environment.get_template("report.html").render(
+        title=sections[0]["title"] if len(sections) == 1 else "Results",
+        sections=sections,
+        files={name: text for name, text in files.items() if text},
+        provenance=_provenance(runs),
+    )
+    tables.write_text(out / "report.html", html)
+    return out / "report.html"
+
+
+class _Page:
+    def __init__(self, out: Path):
+        self.out = out
+        self.tables: list[tables.Table] = []
+        self.differences: list[Difference] = []
+        self._names: set[str] = set()
+
+    def study(
+        self, name: str, study: Study, summaries: list[Summary], reference: str | None
+    ) -> dict[str, Any]:
+        finished = {(s.setting[1:], s.group.method): s.results for s in summaries}
+        missing = []
+        for group in study.groups:
+            done = finished.get(((group.stream, group.model), group.method), {})
+            if len(done) < len(group.cells) or not group.cells:
+                missing.append(f"{group.stream} / {group.model} / {group.method}")
+        preferred = [reference, study.reference, "independent"]
+        return {
+            "name": name,
+            "title": study.title,
+            "missing": missing,
+            "settings": [
+                self._setting(methods, preferred)
+                for methods in tables.by_setting(summaries)
+            ],
+            "sweeps": self._save(figures.sweep_figures(summaries)),
+        }
+
+    def _setting(
+        self, summaries: list[Summary], preferred: list[Any]
+    ) -> dict[str, Any]:
+        labels = [summary.group.method for summary in summaries]
+        reference = next(label for label in [*preferred, *labels] if label in labels)
+        differences = paired_differences(summaries, reference)
+        shown = [tables.summary_table(summaries)]
+        if each := tables.experience_table(summaries):
+            shown.append(each)
+        if differences:
+            shown.append(tables.difference_table(differences))
+        self.tables += shown
+        self.differences += differences
+        where = summaries[0].setting[1:]
+        methods = {
+            s.group.method: (
+                s.first.cell.seed,
+                self._save(figures.method_figures(s), *where, s.group.method),
+            )
+            for s in summaries
+        }
+        return {
+            "title": shown[0].title,
+            "first": summaries[0].first,
+            "tables": shown,
+            "figures": self._save(
+                figures.comparison_figures(summaries, differences), *where
+            ),
+            "methods": {label: pair for label, pair in methods.items() if pair[1]},
+            "common": _common_settings(summaries),
+            "set_ups": _set_ups(summaries),
+            "warnings": dict.fromkeys(
+                f"{s.group.method}: {text}"
+                for s in summaries
+                for result in s.results.values()
+                for text in result.warnings
+            ),
+        }
+
+    def _save(self, drawn: Iterable[figures.Captioned], *where: str) -> list[Any]:
+        """Write each figure as a PDF, and return it as an SVG for the page."""
+        saved = []
+        for name, caption, figure in drawn:
+            stem = "_".join(map(slug, [*where, name]))
+            while stem in self._names:
+                stem += "+"
+            self._names.add(stem)
+            svg = io.BytesIO()
+            with mpl.rc_context(_SAVING):
+                figure.savefig(svg, format="svg", metadata={"Date": None})
+                figure.set_layout_engine("none")
+                with atomic_path(self.out / "figures" / f"{stem}.pdf") as temporary:
+                    undated = {"CreationDate": None}
+                    figure.savefig(temporary, format="pdf", metadata=undated)
+            saved.append(
+                {
+                    "file": f"figures/{stem}.pdf",
+                    "caption": caption,
+                    "width": round(135 * figure.get_figwidth()),
+                    "svg": base64.b64encode(svg.getvalue()).decode(),
+                }
+            )
+        return saved
+
+
+def _common_settings(summaries: Sequence[Summary]) -> dict[str, Any]:
+    """The settings that all methods share, without those that are switched off."""
+    every = [
+        s.first.cell.settings.model_dump(exclude={"validation"}) for s in summaries
+    ]
+    return {k: v for k, v in every[0].items() if v and all(e[k] == v for e in every)}
+
+
+def _set_ups(summaries: Sequence[Summary]) -> tables.Table:
+    """Tabulate what sets each method's cells apart, and how it was chosen."""
+    cells = [summary.first.cell for summary in summaries]
+    differing = {
+        key
+        for key in Settings.model_fields
+        if len({getattr(cell.settings, key) for cell in cells}) > 1
+    }
+    rows = []
+    for summary, cell in zip(summaries, cells, strict=True):
+        own = {**cell.method.options, **cell.settings.model_dump(include=differing)}
+        tried = "; ".join(
+            f"{describe_point(trial['values'])}: "
+            + ("failed" if trial["acc"] is None else f"{trial['acc']:.2f}")
+            for trial in summary.group.tuning
+        )
+        described = describe_point({**own, "model": cell.model.options}).strip(", ")
+        if described or tried or cell.method.name != summary.group.method:
+            rows.append([summary.group.method, cell.method.name, described, tried])
+    header = ["label", "method", "options", "validation ACC (%) of each candidate"]
+    return tables.Table("Options", header, rows)
+
+
+def _provenance(runs: Sequence[Run]) -> list[tables.Table]:
+    results = [run.result for run in runs]
+    sources = {
+        (s["name"], s["file"] or "", s["sha256"][:16], *_counts(s)): None
+        for result in results
+        for s in result.sources
+    }
+    software = {json.dumps({**r.libraries, "device": r.device}): None for r in results}
+    header = ["source", "file", "SHA-256", "train", "validation", "test"]
+    return [
+        tables.Table("Data", header, [list(row) for row in sources]),
+        tables.Table(
+            "Software",
+            list(json.loads(next(iter(software)))),
+            [list(json.loads(row).values()) for row in software],
+        ),
+    ]
+
+
+def _counts(source: dict[str, Any]) -> list[str]:
+    return [f"{source[part]:,}" for part in ("train", "valid", "test")]

@@ -1,0 +1,84 @@
+"""From the command line's target and flags to a protocol."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.experiments.cells import digest, slug
+from avalanche_isolation.experiments.protocol import (
+    Protocol,
+    parse_protocol,
+    read_document,
+)
+
+DEFAULT_METHODS = [
+    *("grapa", "grapa-plus", "adaptcl"),
+    *("naive", "independent", "lwf", "ewc", "packnet"),
+]
+
+
+def stream_entry(
+    name: str | None, sources: list[str] | None, scenario: str | None
+) -> dict[str, Any]:
+    """Describe the stream of a command as a protocol would."""
+    if name and sources:
+        raise refusal(
+            "--source", f"the stream is already {name}", "give one of the two"
+        )
+    entry: dict[str, Any] = {"name": name or "digits"}
+    if sources:
+        label = "+".join(Path(source).absolute().stem for source in sources)
+        entry = {"name": label, "sources": sources}
+    return entry | ({"scenario": scenario} if scenario else {})
+
+
+def requested_protocol(
+    target: str | None,
+    sources: list[str] | None,
+    scenario: str | None,
+    lists: dict[str, str | None],
+    settings: dict[str, Any],
+) -> Protocol:
+    """Read or make the protocol, and let the flags that were given replace its values.
+
+    :param lists: ``methods``, ``models`` and ``seeds``, separated by commas.
+    """
+    forced = {key: value for key, value in settings.items() if value is not None}
+    chosen = {key: _split(key, text) for key, text in lists.items() if text is not None}
+    if not target or not target.lower().endswith(".toml"):
+        stream = stream_entry(target, sources, scenario)
+        content = {"title": stream["name"], "streams": [stream]}
+        content |= {"methods": DEFAULT_METHODS, **chosen}
+        return parse_protocol(content, slug(stream["name"]), Path(), forced)
+    if sources or scenario:
+        reason = "a protocol names its own streams"
+        raise refusal("--source, --scenario", reason, "set them in its streams")
+    path = Path(target)
+    content = read_document(path)
+    for key, names in chosen.items():
+        content[key] = names if key == "seeds" else _select(content.get(key), names)
+    if "methods" in chosen:
+        content.pop("reference", None)
+    name = path.stem.lstrip(".")
+    if forced or chosen:  # The plain name is kept for the protocol as written.
+        content.setdefault("title", name)
+        name += f"~{digest([forced, chosen])[:6]}"
+    return parse_protocol(content, name, path.parent, forced)
+
+
+def _split(key: str, text: str) -> list[Any]:
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    return [int(i) if key == "seeds" and i.isdecimal() else i for i in items]
+
+
+def _select(entries: Any, names: list[str]) -> list[Any]:
+    """Take the protocol's entries with these labels, and other names as they are."""
+    listed = entries if isinstance(entries, list) else []
+    tables = [entry for entry in listed if isinstance(entry, dict)]
+    selected: list[Any] = []
+    for name in names:
+        found: list[Any] = [t for t in tables if t.get("label", t.get("name")) == name]
+        selected += found or [name]
+    return selected

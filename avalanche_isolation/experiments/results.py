@@ -1,0 +1,194 @@
+"""The files of an output folder. Reading them loads no PyTorch.
+
+``cells/KEY.json`` holds one run's measurements and is never rewritten.
+``studies/NAME.json`` lists the cells of one protocol under that protocol's labels.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation._files import atomic_path
+from avalanche_isolation.evaluation import scores
+from avalanche_isolation.experiments.catalog import suggest
+from avalanche_isolation.experiments.cells import Cell, digest
+
+VERSION = 1
+Accuracies = list["float | None"]
+
+
+class _Stored(BaseModel):
+    version: int = VERSION
+
+    def write(self, path: Path) -> None:
+        """Write atomically, one top-level field a line."""
+        lines = [
+            f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}"
+            for key, value in self.model_dump(mode="json").items()
+        ]
+        with atomic_path(path) as temporary:
+            temporary.write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
+
+
+class Result(_Stored):
+    """What one cell measured. Accuracies are in percent, ``None`` if not measured.
+
+    :param matrix: ``matrix[i][j]`` is the accuracy on ``j`` after training ``i``.
+    :param untrained: The accuracies before any training, where FWT applies.
+    :param curves: A row like the matrix's for every epoch, if the protocol asks.
+    :param routing: ``routing[j][k]`` counts the samples of ``j`` routed to ``k``.
+    :param told_experience: The method was given each test sample's experience.
+    :param steps: Gradient steps, those of votes and searches included.
+    :param layers: The number of shared weights in each layer.
+    :param tasks: For each experience of an isolation method, what it chose and owns.
+    :param ownership: A packed sample of some layers' owners.
+    """
+
+    cell: Cell
+    libraries: dict[str, str]
+    device: str
+    scenario: str
+    experiences: list[str]
+    sources: list[dict[str, Any]]
+    told_experience: bool = False
+    matrix: list[Accuracies] = []
+    untrained: Accuracies = []
+    curves: list[Accuracies] = []
+    routing: list[list[int]] = []
+    train_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    steps: int = 0
+    used_params: int = 0
+    stored_bytes: int = 0
+    router_bytes: int = 0
+    used_fraction: float | None = None
+    warnings: list[str] = []
+    layers: dict[str, int] = {}
+    tasks: list[dict[str, Any]] = []
+    ownership: dict[str, dict[str, Any]] = {}
+
+    @property
+    def acc(self) -> float | None:
+        """The final accuracy, averaged over experiences."""
+        return scores.average_accuracy(self.matrix)
+
+    @property
+    def bwt(self) -> float | None:
+        """Backward transfer, in points."""
+        return scores.backward_transfer(self.matrix)
+
+    @property
+    def fwt(self) -> float | None:
+        """Forward transfer, in points."""
+        return scores.forward_transfer(self.matrix, self.untrained)
+
+    @property
+    def routing_acc(self) -> float | None:
+        """The share of samples routed to their own experience, averaged over those."""
+        shares = [100 * row[j] / sum(row) for j, row in enumerate(self.routing)]
+        return sum(shares) / len(shares) if shares else None
+
+
+class Group(BaseModel):
+    """The cells of one stream, model and method, by seed, under their labels.
+
+    :param sweeps: For each of the three that is swept, its label and its point.
+    :param tuning: Each candidate's values, with its cell and validation accuracy.
+    :param chosen: The candidate that won.
+    """
+
+    stream: str
+    model: str
+    method: str
+    cells: dict[int, str]
+    sweeps: dict[str, dict[str, Any]] = {}
+    tuning: list[dict[str, Any]] = []
+    chosen: dict[str, Any] = {}
+
+
+class Study(_Stored):
+    """One protocol's cells."""
+
+    title: str
+    reference: str | None = None
+    groups: list[Group]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A result under the labels that one study gives it."""
+
+    study: str
+    group: Group
+    result: Result
+
+
+_S = TypeVar("_S", bound=_Stored)
+
+
+def read(kind: type[_S], path: Path) -> _S:
+    """Read a result or a study, naming the file if it is damaged or too new."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] <= VERSION:
+            return kind.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = "unexpected content" if isinstance(error, ValidationError) else error
+        remedy = "restore it, or move it away and run the study again"
+        raise refusal(str(path), f"it cannot be read ({cause})", remedy) from None
+    reason = f"its format is version {content['version']}, and ours is {VERSION}"
+    raise refusal(str(path), reason, "upgrade avalanche_isolation")
+
+
+def result_path(folder: Path, key: str) -> Path:
+    """Where the result of the cell ``key`` lies."""
+    return folder / "cells" / f"{key}.json"
+
+
+def load_studies(folder: Path, name: str | None = None) -> dict[str, Study]:
+    """Read the study ``name`` of an output folder, or all of them."""
+    paths = {p.stem: p for p in sorted((folder / "studies").glob("[!.]*.json"))}
+    if not paths:
+        remedy = "give the folder that `avalanche-isolation run --out` wrote"
+        raise refusal(str(folder), "it holds no study", remedy)
+    if name is not None and name not in paths:
+        raise refusal(str(folder), f"it holds no study {name!r}", suggest(name, paths))
+    return {n: read(Study, p) for n, p in paths.items() if name in (None, n)}
+
+
+def load_runs(folder: str | os.PathLike[str], study: str | None = None) -> list[Run]:
+    """Read the finished runs of one study in ``folder``, or of all its studies.
+
+    :param study: The protocol file's name without ``.toml``.
+    """
+    root = Path(folder)
+    return [
+        Run(name, group, read(Result, result_path(root, key)))
+        for name, content in load_studies(root, study).items()
+        for group in content.groups
+        for key in group.cells.values()
+        if result_path(root, key).exists()
+    ]
+
+
+def save_study(folder: Path, name: str, study: Study) -> None:
+    """Write a study. An earlier one with other results stays, as ``NAME~HASH``."""
+    path = folder / "studies" / f"{name}.json"
+    listed = {key for group in study.groups for key in group.cells.values()}
+    for earlier in sorted(path.parent.glob("[!.]*.json")):
+        if earlier != path and not earlier.stem.startswith(f"{name}~"):
+            continue
+        keys = {k for g in read(Study, earlier).groups for k in g.cells.values()}
+        only_there = [k for k in keys - listed if result_path(folder, k).exists()]
+        if earlier == path and only_there:
+            earlier.replace(path.with_name(f"{name}~{digest(sorted(keys))[:6]}.json"))
+        elif earlier != path and not only_there:
+            earlier.unlink()
+    study.write(path)

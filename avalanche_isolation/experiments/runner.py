@@ -1,0 +1,136 @@
+"""Running a study: what is missing, first to choose and then to measure."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.experiments.build import Site
+from avalanche_isolation.experiments.cells import Cell
+from avalanche_isolation.experiments.measure import yielded_cells
+from avalanche_isolation.experiments.plan import Candidate, Plan, plan_study
+from avalanche_isolation.experiments.progress import StudyProgress
+from avalanche_isolation.experiments.protocol import Protocol, describe_point
+from avalanche_isolation.experiments.results import (
+    Group,
+    Result,
+    Study,
+    read,
+    result_path,
+    save_study,
+)
+from avalanche_isolation.experiments.workers import execute
+
+
+class Failure(NamedTuple):
+    """A cell that gave no result."""
+
+    label: str
+    reason: str
+
+
+def run_study(
+    protocol: Protocol, out: Path, site: Site, jobs: int, console: Console
+) -> list[Failure]:
+    """Run the cells of ``protocol`` that have no result in ``out``.
+
+    :raises IsolationError: Before any training, if any cell cannot be built.
+    """
+    plans = plan_study(protocol, site)
+    try:
+        (out / "partial").mkdir(parents=True, exist_ok=True)
+        (out / "partial" / ".gitignore").write_text("*\n")
+    except OSError as error:
+        reason = f"it cannot be written ({error.strerror})"
+        raise refusal(str(out), reason, "give another folder with --out") from None
+    failures: dict[str, Failure] = {}
+    while True:
+        choices = [_choose(plan, out, failures) for plan in plans]
+        groups = [_group(p, c, out) for p, c in zip(plans, choices, strict=True)]
+        study = Study(title=protocol.title, reference=protocol.reference, groups=groups)
+        save_study(out, protocol.name, study)
+        cells, labels = _missing(plans, choices, out, site, failures)
+        if not cells:
+            return list(failures.values())
+        with StudyProgress(out, labels, console) as progress:
+            for key, fault in execute(cells, out, site, jobs):
+                if fault is not None:
+                    failures[key] = Failure(labels[key], fault)
+                progress.finish(key, "failed" if fault else _outcome(out, key))
+
+
+def _accuracy(cell: Cell | None, out: Path) -> float | None:
+    if cell is None or not result_path(out, cell.key).exists():
+        return None
+    return read(Result, result_path(out, cell.key)).acc
+
+
+def _outcome(out: Path, key: str) -> str:
+    result = read(Result, result_path(out, key))
+    return f"{result.acc:.2f}% in {result.train_seconds:.0f} s"
+
+
+def _choose(plan: Plan, out: Path, failures: dict[str, Failure]) -> Candidate | None:
+    """Pick the first of the best candidates, once each has run or has failed."""
+    best, highest = None, -1.0
+    for candidate in plan.candidates:
+        if candidate.trial is None:
+            return candidate
+        accuracy = _accuracy(candidate.trial, out)
+        if accuracy is None and candidate.trial.key not in failures:
+            return None
+        if accuracy is not None and accuracy > highest:
+            best, highest = candidate, accuracy
+    return best
+
+
+def _group(plan: Plan, choice: Candidate | None, out: Path) -> Group:
+    parts = {"stream": plan.stream, "model": plan.model, "method": plan.method}
+    return Group(
+        stream=plan.stream.label,
+        model=plan.model.label,
+        method=plan.method.label,
+        cells={cell.seed: cell.key for cell in choice.cells} if choice else {},
+        sweeps={
+            kind: {"family": part.family, "point": part.point}
+            for kind, part in parts.items()
+            if part.point
+        },
+        tuning=[
+            {"values": c.values, "cell": c.trial.key, "acc": _accuracy(c.trial, out)}
+            for c in plan.candidates
+            if c.trial
+        ],
+        chosen=choice.values if choice else {},
+    )
+
+
+def _missing(
+    plans: list[Plan],
+    choices: list[Candidate | None],
+    out: Path,
+    site: Site,
+    failures: dict[str, Failure],
+) -> tuple[list[Cell], dict[str, str]]:
+    """List the cells to run now, seed by seed, so that a cut study is still paired."""
+    wanted: list[tuple[int, Cell, str]] = []
+    for plan, choice in zip(plans, choices, strict=True):
+        name = f"{plan.stream.label} / {plan.model.label} / {plan.method.label}"
+        for candidate in plan.candidates:
+            if candidate.trial is not None:
+                label = f"{name} / trying {describe_point(candidate.values)}"
+                wanted.append((0, candidate.trial, label))
+        for turn, cell in enumerate(choice.cells if choice else ()):
+            wanted.append((turn + 1, cell, f"{name} / seed {cell.seed}"))
+    cells, labels = {}, {}
+    for _, cell, label in sorted(wanted, key=lambda item: item[0]):
+        key = cell.key
+        if key not in failures and not result_path(out, key).exists():
+            cells[key], labels[key] = cell, label
+    for cell in list(cells.values()):
+        for free in yielded_cells(cell, site)[:-1]:
+            cells.pop(free.key, None)
+    return list(cells.values()), {key: labels[key] for key in cells}

@@ -1,0 +1,112 @@
+"""Means, standard deviations and paired differences over seeds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.experiments.catalog import suggest
+from avalanche_isolation.experiments.results import Group, Result, Run
+
+MEASURES = (
+    *("acc", "bwt", "fwt", "used_params", "train_seconds", "cpu_seconds", "steps"),
+    *("stored_bytes", "router_bytes", "used_fraction", "routing_acc"),
+)
+
+
+class Spread(NamedTuple):
+    """A mean, and the sample standard deviation if there are two values or more."""
+
+    mean: float
+    sd: float | None
+
+
+def spread(values: Iterable[float | None]) -> Spread | None:
+    """Summarise the values that are not ``None``."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    return Spread(fmean(known), stdev(known) if len(known) > 1 else None)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The runs of one stream, model and method; ``summary["acc"]`` is a spread.
+
+    :param results: The results by seed.
+    """
+
+    study: str
+    group: Group
+    results: dict[int, Result]
+
+    @property
+    def setting(self) -> tuple[str, str, str]:
+        """The study, stream and model, within which methods are compared."""
+        return self.study, self.group.stream, self.group.model
+
+    @property
+    def first(self) -> Result:
+        """The result of the first seed."""
+        return next(iter(self.results.values()))
+
+    def __getitem__(self, measure: str) -> Spread | None:
+        return spread(getattr(result, measure) for result in self.results.values())
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One method's accuracy minus the reference's, seed by seed.
+
+    :param interval: The 95% Student's t interval of the mean; it needs two seeds.
+    """
+
+    summary: Summary
+    reference: str
+    by_seed: dict[int, float]
+    mean: float
+    interval: tuple[float, float] | None
+
+
+def summarise(runs: Iterable[Run]) -> list[Summary]:
+    """Gather the seeds of each stream, model and method, in the protocol's order."""
+    found: dict[tuple[str, ...], Summary] = {}
+    for run in runs:
+        key = (run.study, run.group.stream, run.group.model, run.group.method)
+        summary = found.setdefault(key, Summary(run.study, run.group, {}))
+        summary.results[run.result.cell.seed] = run.result
+    return list(found.values())
+
+
+def paired_differences(
+    summaries: Sequence[Summary], reference: str
+) -> list[Difference]:
+    """Compare each method with the one labelled ``reference``, on the seeds of both."""
+    from scipy.special import stdtrit
+
+    bases = {s.setting: s for s in summaries if s.group.method == reference}
+    if not bases:
+        remedy = suggest(reference, {s.group.method for s in summaries})
+        raise refusal("reference", f"no run is labelled {reference!r}", remedy)
+    differences = []
+    for summary in summaries:
+        base = bases.get(summary.setting)
+        if base is None or base is summary:
+            continue
+        by_seed = {
+            seed: (result.acc or 0.0) - (base.results[seed].acc or 0.0)
+            for seed, result in summary.results.items()
+            if seed in base.results
+        }
+        if (gain := spread(by_seed.values())) is None:
+            continue
+        interval, n = None, len(by_seed)
+        if gain.sd is not None:
+            half = float(stdtrit(n - 1, 0.975)) * gain.sd / math.sqrt(n)
+            interval = (gain.mean - half, gain.mean + half)
+        differences.append(Difference(summary, reference, by_seed, gain.mean, interval))
+    return differences

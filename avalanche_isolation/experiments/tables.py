@@ -1,0 +1,236 @@
+"""Tables of results, for a terminal, Markdown and LaTeX. Names stay text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.cells import cell_len
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from avalanche_isolation._files import atomic_path
+from avalanche_isolation.experiments.protocol import describe_point
+from avalanche_isolation.experiments.summary import (
+    Difference,
+    Spread,
+    Summary,
+    spread,
+)
+
+# A measure's heading, the factor to that unit, its decimals, and whether ± is shown.
+_COLUMNS = {
+    "acc": ("ACC (%)", 1, 2, True),
+    "bwt": ("BWT", 1, 2, True),
+    "fwt": ("FWT", 1, 2, True),
+    "routing_acc": ("routed (%)", 1, 1, False),
+    "used_params": ("params", 1, 0, False),
+    "stored_bytes": ("stored (kB)", 1e-3, 0, False),
+    "router_bytes": ("router (kB)", 1e-3, 0, False),
+    "steps": ("steps", 1, 0, False),
+    "train_seconds": ("time (s)", 1, 1, False),
+}
+_MOST_EXPERIENCES = 6
+_LATEX = {
+    **{character: rf"\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "†": r"$^\dagger$",
+    "\N{MINUS SIGN}": "$-$",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text under a heading. The first column names the row."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+    def markdown(self) -> str:
+        """Return a GitHub table."""
+
+        def text(value: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", one_line(value))
+
+        rule = ["---", *["---:"] * (len(self.header) - 1)]
+        head, *body = ([text(v) for v in row] for row in [self.header, *self.rows])
+        lines = "\n".join(f"| {' | '.join(row)} |" for row in [head, rule, *body])
+        parts = [f"**{text(self.title)}**", lines, text(self.note)]
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def latex(self) -> str:
+        """Return a ``table`` environment, which needs the ``booktabs`` package."""
+
+        def text(value: str) -> str:
+            return "".join(_LATEX.get(c, c) for c in one_line(value))
+
+        head, *body = (
+            " & ".join(map(text, row)) + r" \\" for row in [self.header, *self.rows]
+        )
+        caption = text(f"{self.title}. {self.note}".strip())
+        lines = [
+            *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"),
+            rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
+            *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{table}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        """Draw it in parts if it is wider than the terminal, to fold no number."""
+        lines = [
+            [one_line(value) for value in row] for row in [self.header, *self.rows]
+        ]
+        widths = [max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)]
+        parts = [[0]]
+        for column, width in enumerate(widths[1:], 1):
+            taken = sum(widths[index] for index in parts[-1])
+            if len(parts[-1]) > 1 and taken + width - 2 > options.max_width:
+                parts.append([0])
+            parts[-1].append(column)
+        yield Text(f"\n{one_line(self.title)}", style="bold")
+        for part in parts:
+            table = RichTable(
+                box=box.SIMPLE_HEAD,
+                show_edge=False,
+                pad_edge=False,
+                padding=(0, 0, 0, 1),
+            )
+            for index in part:
+                justify: Any = "right" if index else "left"
+                table.add_column(
+                    Text(lines[0][index]), justify=justify, overflow="fold"
+                )
+            for line in lines[1:]:
+                table.add_row(*(Text(line[index]) for index in part))
+            yield table
+            yield Text(self.note if part is parts[-1] else "")
+
+
+def by_setting(summaries: Iterable[Summary]) -> list[list[Summary]]:
+    """Split summaries into the lists that share a study, a stream and a model."""
+    settings: dict[tuple[str, ...], list[Summary]] = {}
+    for summary in summaries:
+        settings.setdefault(summary.setting, []).append(summary)
+    return list(settings.values())
+
+
+def number(value: float, decimals: int = 2, sign: str = "") -> str:
+    """Format a number with a real minus sign, which a zero never has."""
+    text = f"{round(value, decimals) + 0.0:{sign},.{decimals}f}"
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def plus_minus(value: Spread | None, decimals: int = 2) -> str:
+    """Format a mean with its standard deviation."""
+    if value is None:
+        return "n/a"
+    deviation = "" if value.sd is None else f" ± {number(value.sd, decimals)}"
+    return number(value.mean, decimals) + deviation
+
+
+def summary_table(summaries: Sequence[Summary]) -> Table:
+    """Tabulate the methods of one stream and model, without empty columns."""
+    shown = [
+        measure
+        for measure in _COLUMNS
+        if measure == "acc"
+        or any((v := s[measure]) and (v.mean or measure[1:] == "wt") for s in summaries)
+    ]
+    rows = [[_name(s), *(_entry(s, measure) for measure in shown)] for s in summaries]
+    header = ["method", *(_COLUMNS[measure][0] for measure in shown)]
+    counts = {len(s.results) for s in summaries}
+    notes = []
+    if len(counts) > 1:
+        header.append("seeds")
+        rows = [[*r, str(len(s.results))] for r, s in zip(rows, summaries, strict=True)]
+    if counts != {1}:
+        seeds = f"{min(counts)} seeds" if len(counts) == 1 else "the seeds"
+        notes.append(f"Mean ± standard deviation over {seeds}.")
+    if any(_privileged(s) for s in summaries):
+        notes.append("† Told the experience of each test sample.")
+    if any(s.first.cell.settings.evaluate_on == "validation" for s in summaries):
+        notes.append("Rows marked (validation) saw no test data.")
+    return Table(_title(summaries[0]), header, rows, " ".join(notes))
+
+
+def experience_table(summaries: Sequence[Summary]) -> Table | None:
+    """Tabulate each experience's final accuracy, unless the stream is long."""
+    names = summaries[0].first.experiences
+    if len(names) > _MOST_EXPERIENCES:
+        return None
+    rows = []
+    for summary in summaries:
+        finals = (result.matrix[-1] for result in summary.results.values())
+        columns = zip(*finals, strict=True)
+        rows.append([_name(summary), *(plus_minus(spread(c)) for c in columns)])
+    title = f"{_title(summaries[0])}: final accuracy (%) on each experience"
+    return Table(title, ["method", *names], rows)
+
+
+def difference_table(differences: Sequence[Difference]) -> Table:
+    """Tabulate the paired differences of one stream and model."""
+    seeds = list(dict.fromkeys(seed for d in differences for seed in d.by_seed))
+    rows = [
+        [
+            _name(d.summary),
+            number(d.mean, sign="+"),
+            " to ".join(number(end, sign="+") for end in d.interval or ()) or "n/a",
+            *(number(d.by_seed[s], sign="+") if s in d.by_seed else "" for s in seeds),
+        ]
+        for d in differences
+    ]
+    header = ["method", "mean", "95% interval", *(f"seed {seed}" for seed in seeds)]
+    first = differences[0]
+    title = f"{_title(first.summary)}: ACC minus that of {first.reference}"
+    return Table(title, header, rows, "Student's t, not corrected for multiple tests.")
+
+
+def _title(summary: Summary) -> str:
+    return f"{summary.group.stream}, {summary.group.model}"
+
+
+def _privileged(summary: Summary) -> bool:
+    return summary.first.told_experience and summary.first.scenario != "task"
+
+
+def _name(summary: Summary) -> str:
+    name = summary.group.method
+    if summary.group.chosen:
+        name += f" ({describe_point(summary.group.chosen)})"
+    if summary.first.cell.settings.evaluate_on == "validation":
+        name += " (validation)"
+    return name + "†" * _privileged(summary)
+
+
+def _entry(summary: Summary, measure: str) -> str:
+    _, factor, decimals, with_sd = _COLUMNS[measure]
+    value = summary[measure]
+    if value is not None and not with_sd:
+        value = Spread(value.mean * factor, None)
+    return plus_minus(value, decimals)
+
+
+def one_line(text: str) -> str:
+    """Replace line breaks and other control characters with a space."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
+    with atomic_path(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="\n")
