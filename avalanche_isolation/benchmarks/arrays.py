@@ -17,7 +17,15 @@ from numpy.lib import format as npy
 
 from .._errors import IsolationError, Problem, raise_any, refusal
 from .images import check_pixels
-from .source import Source, Split, class_name, digest, distinct_names, sorted_classes
+from .source import (
+    Source,
+    Split,
+    class_name,
+    digest,
+    distinct_names,
+    file_hash,
+    sorted_classes,
+)
 
 _LAYOUT = (
     "save it with numpy.savez(path, x_train=..., y_train=...), adding x_test, y_test "
@@ -27,7 +35,7 @@ _LAYOUT = (
 
 def array_split(images: np.ndarray, labels: Sequence[str]) -> Split:
     """Wrap images that are already in memory."""
-    contents = hashlib.sha256(np.ascontiguousarray(images)).hexdigest()
+    contents = hashlib.sha256(images.tobytes()).hexdigest()
     stamp = digest(contents, images.shape, labels)
     return Split(lambda: zip(images, labels, strict=True), len(labels), stamp)
 
@@ -44,10 +52,12 @@ def read_npz(name: str, path: Path) -> Source:
         raise_any(_check_headers(path, headers, parts))
         with np.load(path) as arrays:
             labels = [_labels(path, f"y_{part}", arrays[f"y_{part}"]) for part in parts]
-            names = _names(
-                path, np.unique(np.concatenate(labels)), arrays.get("classes")
-            )
-    sha256 = _file_hash(path)
+            classes = arrays.get("classes")
+    if labels[0].dtype.kind != labels[-1].dtype.kind:
+        reason = "has labels that are names in one part and numbers in the other"
+        raise refusal(str(path), reason, "label y_train and y_test alike")
+    names = _names(path, np.unique(np.concatenate(labels)), classes)
+    sha256 = file_hash(path)
     splits = [
         Split(
             partial(_samples, path, f"x_{part}.npy", [names[y] for y in ys.tolist()]),
@@ -151,11 +161,3 @@ def _samples(
         step = math.prod(shape[1:]) * dtype.itemsize
         for label in labels:
             yield np.frombuffer(file.read(step), dtype).reshape(shape[1:]), label
-
-
-def _file_hash(path: Path) -> str:
-    contents = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            contents.update(block)
-    return contents.hexdigest()

@@ -16,8 +16,8 @@ from .catalog import Stream
 from .info import Benchmark, BenchmarkInfo
 from .loading import ImageDataset, Renderer
 from .options import Options
-from .selection import Selection, listed
-from .source import Split, digest, sorted_classes
+from .selection import Selection
+from .source import Split, digest, listed, sorted_classes
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def assemble(
         warnings.warn(note, stacklevel=4)
 
     mean, deviation = recipe.normalisation
+    channels, size = int(options.channels), int(options.image_size)
     info = BenchmarkInfo(
         scenario=options.scenario,
         names=tuple(part.name for part in parts),
@@ -79,12 +80,12 @@ def assemble(
         preprocessing={
             "crop": "central square",
             "resize": "bicubic",
-            "image_size": int(options.image_size),
-            "channels": int(options.channels),
+            "image_size": size,
+            "channels": channels,
             "mean": mean,
             "std": deviation,
         },
-        input_shape=(int(options.channels), *(int(options.image_size),) * 2),  # type: ignore[arg-type]
+        input_shape=(channels, size, size),
         sources=tuple(selection.info for selection in selections),
         notes=tuple(notes),
     )

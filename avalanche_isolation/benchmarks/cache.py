@@ -146,7 +146,11 @@ def _write(
                 labels.append(classes.setdefault(label, len(classes)))
             else:
                 unreadable.append(result)
-    named = unnamed.replace(folder / f"{contents.hexdigest()}.u8")
+    named = folder / f"{contents.hexdigest()}.u8"
+    if named.exists() and named.stat().st_size == unnamed.stat().st_size:
+        unnamed.unlink()  # Others may have it mapped, and can go on sharing it.
+    else:
+        unnamed.replace(named)
     return {
         "file": named.name,
         "classes": list(classes),

@@ -83,6 +83,15 @@ STREAMS: dict[str, Stream] = {
         description="MNIST, then permuted, then rotated by 0 to 45 degrees",
         variants=("plain", "permuted", "rotated"),
     ),
+    "domainnet": Stream(
+        "DomainNet's first ten classes as sketches, quick drawings and clip art",
+        "domain",
+        ("domainnet_sketch", "domainnet_quickdraw", "domainnet_clipart"),
+        classes=(
+            *("aircraft_carrier", "airplane", "alarm_clock", "ambulance", "angel"),
+            *("animal_migration", "ant", "anvil", "apple", "arm"),
+        ),
+    ),
     "pacs": Stream(
         "PACS as photos, paintings, cartoons and sketches",
         "domain",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import numpy as np
-import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from torch.utils.data import IterableDataset, Subset
 
 from .._errors import refusal
@@ -17,8 +18,8 @@ from .source import Source, Split, class_name, distinct_names
 
 def is_dataset(candidate: object) -> bool:
     """Tell a dataset from a name, a path or a pair."""
-    indexed = hasattr(candidate, "__getitem__") and hasattr(candidate, "__len__")
-    return indexed and not isinstance(candidate, str | bytes | tuple | list | dict)
+    builtin = isinstance(candidate, str | bytes | tuple | list | dict)
+    return hasattr(candidate, "__getitem__") and not builtin
 
 
 def read_datasets(name: str, train: Any, test: Any = None) -> Source:
@@ -31,24 +32,22 @@ def read_datasets(name: str, train: Any, test: Any = None) -> Source:
     datasets = [train] if test is None else [train, test]
     names = [_class_names(dataset) for dataset in datasets]
     if not all(names):
-        names = [max(names)] * len(names)
+        names = [names[0] or names[-1]] * len(names)
     splits = [
-        Split(partial(_samples, name, dataset, own), _length(dataset))
+        Split(partial(_samples, name, dataset, own), length_hint(dataset))
         for dataset, own in zip(datasets, names, strict=True)
     ]
     classes = names[0] if names[0] == names[-1] else ()
     return Source(name, splits[0], None if test is None else splits[1], classes)
 
 
-def _length(dataset: Any) -> int:
-    return len(dataset) if hasattr(dataset, "__len__") else 0
-
-
 def _class_names(dataset: Any) -> tuple[str, ...]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)
-    if not isinstance(classes, list | tuple) or getattr(dataset, "target_transform", 0):
+    if not isinstance(classes, list | tuple) or getattr(
+        dataset, "target_transform", None
+    ):
         return ()
     # torchvision calls MNIST's classes "0 - zero", and other digit sets' "0".
     return distinct_names(re.sub(r"^(\d) - [a-z]+$", r"\1", str(c)) for c in classes)
@@ -57,22 +56,22 @@ def _class_names(dataset: Any) -> tuple[str, ...]:
 def _samples(
     place: str, dataset: Any, names: tuple[str, ...]
 ) -> Iterator[tuple[Any, str]]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # Random transforms are drawn once.
-        streamed = isinstance(dataset, IterableDataset)
-        row = 0
-        try:
-            for sample in (
-                dataset if streamed else map(dataset.__getitem__, range(len(dataset)))
-            ):
-                image, label = sample[0], np.asarray(sample[1]).item()
-                if not isinstance(label, str):
-                    if label != int(label):
-                        raise ValueError(f"the label {label} is not a whole number")
-                    label = names[int(label)] if 0 <= label < len(names) else int(label)
-                yield image, class_name(label)
-                row += 1
-        except Exception as error:
-            reason = f"sample {row} cannot be read ({type(error).__name__}: {error})"
-            remedy = "make each sample an (image, label) pair with a single label"
-            raise refusal(place, reason, remedy) from error
+    row = 0
+    try:
+        if isinstance(dataset, AvalancheDataset):
+            dataset = dataset.eval()  # Else one draw of its augmentation is kept.
+        samples = dataset
+        if not isinstance(dataset, IterableDataset):
+            samples = map(dataset.__getitem__, range(len(dataset)))
+        for sample in samples:
+            label = np.asarray(sample[1]).item()
+            if not isinstance(label, str):
+                if label != int(label):
+                    raise ValueError(f"the label {label} is not a whole number")
+                label = names[int(label)] if 0 <= label < len(names) else int(label)
+            yield sample[0], class_name(label)
+            row += 1
+    except Exception as error:  # The user's own code may raise anything.
+        reason = f"sample {row} cannot be read ({type(error).__name__}: {error})"
+        remedy = "make each sample an (image, label) pair with a single label"
+        raise refusal(place, reason, remedy) from error

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any, TypeVar
 
 from .._errors import IsolationError, Problem, check_count, raise_any, refusal
@@ -16,8 +17,8 @@ from .datasets import is_dataset
 from .info import Benchmark
 from .options import Options
 from .resolve import open_source
-from .selection import select, unknown_classes
-from .source import class_name
+from .selection import select
+from .source import class_name, listed
 
 T = TypeVar("T")
 
@@ -144,20 +145,31 @@ def _build(
         raise_any(problems)  # Fetch nothing for a request that is bound to fail.
     opening = [partial(open_source, *pair, options) for pair in enumerate(sources)]
     opened = _each(opening, problems)
-    wanted = list(zip(opened, subsets, strict=True))
-    if options.scenario == "domain" and all(subset is subsets[0] for subset in subsets):
-        # A class that only some domains have is reported later, not refused.
-        known = [name for source in opened for name in source.classes]
-        if all(source.classes for source in opened):
-            raise_any(
-                unknown_classes("the stream", subsets[0], [*dict.fromkeys(known)])
-            )
-    else:
-        raise_any(
-            *(unknown_classes(s.name, c, s.classes) for s, c in wanted if s.classes)
-        )
-    selections = _each([partial(select, *pair, options) for pair in wanted], [])
+    places = [source.name for source in opened]
+    check = partial(_class_problems, places, subsets, options.scenario)
+    raise_any(check([source.classes for source in opened]))
+    pairs = zip(opened, subsets, strict=True)
+    selections = _each([partial(select, *pair, options) for pair in pairs], [])
+    raise_any(check([selection.classes for selection in selections]))
     return assemble(selections, counts, recipe, options)
+
+
+def _class_problems(
+    places: Sequence[str],
+    subsets: Sequence[tuple[str, ...] | None],
+    scenario: str,
+    classes: Sequence[tuple[str, ...]],
+) -> Iterator[Problem]:
+    """Check the subsets against the sources' classes, where those are known yet."""
+    if scenario == "domain" and len(set(subsets)) == 1:
+        # A class that only some domains lack is reported later, not refused.
+        shared = tuple(dict.fromkeys(name for own in classes for name in own))
+        places, subsets = ["the stream"], subsets[:1]
+        classes = [shared if all(classes) else ()]
+    for place, subset, own in zip(places, subsets, classes, strict=True):
+        if own and (unknown := [name for name in subset or () if name not in own]):
+            reason = f"has no class {listed(unknown)}"
+            yield Problem(place, reason, f"choose from {listed(own)}")
 
 
 def _each(steps: Sequence[Callable[[], T]], problems: list[Problem]) -> list[T]:
@@ -178,7 +190,9 @@ def _subsets(
     def is_subset(value: Any) -> bool:
         listlike = isinstance(value, list | tuple | range)
         return (
-            listlike and len(value) > 0 and all(isinstance(c, str | int) for c in value)
+            listlike
+            and len(value) > 0
+            and all(isinstance(c, str | Integral) for c in value)
         )
 
     def names(value: Any) -> tuple[str, ...] | None:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 MAX_PIXELS = 80_000_000
+_TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels"
 _CHANNELS = (1, 3, 4)
 
 
@@ -19,7 +20,7 @@ def to_pixels(image: Any, size: int, channels: int) -> np.ndarray:
     :return: ``uint8`` of shape ``(channels, size, size)``.
     """
     if isinstance(image, Path):
-        with Image.open(image) as opened:
+        with _open(image) as opened:
             check_pixels(opened.size)
             opened.draft(None, (4 * size, 4 * size))  # JPEGs can decode at 1/8 scale.
             return to_pixels(ImageOps.exif_transpose(opened), size, channels)
@@ -38,10 +39,15 @@ def to_pixels(image: Any, size: int, channels: int) -> np.ndarray:
 
 def check_pixels(shape: tuple[int, ...]) -> None:
     """Refuse an image that is too large to decode, from its header."""
-    sides = sorted(shape)[-2:]
-    if math.prod(sides) > MAX_PIXELS:
-        size = " x ".join(map(str, sides))
-        raise ValueError(f"{size} is past the limit of {MAX_PIXELS:,} pixels")
+    if math.prod(sorted(shape)[-2:]) > MAX_PIXELS:
+        raise ValueError(_TOO_LARGE)
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        return Image.open(path)
+    except Image.DecompressionBombError as error:  # Pillow's own, higher limit.
+        raise ValueError(_TOO_LARGE) from error
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -71,13 +71,13 @@ def _augmented(images: np.ndarray, flip: bool, generator: Generator | None) -> A
         images[mirrored] = images[mirrored, :, :, ::-1]
     padded = np.zeros((count, channels, size + 2 * margin, size + 2 * margin), np.uint8)
     padded[:, :, margin:-margin, margin:-margin] = images
-    windows = sliding_window_view(padded, (size, size), axis=(2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (size, size), axis=(2, 3))
     return windows[np.arange(count), :, top, left]
 
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
-    """Labelled rows of one pixel file. Indexing by positions gives a batch."""
+    """Labelled rows of one pixel file."""
 
     renderer: Renderer
     rows: np.ndarray
@@ -87,7 +87,7 @@ class _Rows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, at: Any, generator: Generator | None = None) -> list[Tensor]:
+    def batch(self, at: Any, generator: Generator | None = None) -> list[Tensor]:
         labels = self.labels.take(at)
         tasks = np.full(len(labels), self.task, np.int64)
         inputs = self.renderer.render(self.rows.take(at), generator)
@@ -123,7 +123,7 @@ def _collate(samples: list[Any]) -> Any:
         type(sample) is Sample and sample.source is source and sample.values is None
         for sample in samples
     ):
-        return samples[0].source[[sample.at for sample in samples]]
+        return samples[0].source.batch([sample.at for sample in samples])
     return default_collate([list(sample) for sample in samples])
 
 
@@ -208,8 +208,9 @@ class _Batches:
     source: _Rows
     batch_size: int
     shuffle: bool
-    drop_last: bool
     generator: Generator | None
+    drop_last: bool = False
+    pin_memory: bool = False
 
     def __len__(self) -> int:
         whole = math.floor if self.drop_last else math.ceil
@@ -223,7 +224,8 @@ class _Batches:
                 count, generator=self.generator, device="cpu"
             ).numpy()
         for start in range(0, len(self) * size, size):
-            yield self.source.__getitem__(order[start : start + size], self.generator)
+            batch = self.source.batch(order[start : start + size], self.generator)
+            yield [part.pin_memory() for part in batch] if self.pin_memory else batch
 
 
 def batch_loader(
@@ -244,7 +246,9 @@ def batch_loader(
     if not isinstance(dataset, ImageDataset) or dataset._direct is None:
         return None
     options = {name: value for name, value in dataloader_kwargs.items() if value}
-    if set(options) <= {"drop_last"}:
-        return _Batches(dataset._direct, batch_size, shuffle, bool(options), generator)
+    if not torch.cuda.is_available():
+        options.pop("pin_memory", None)
+    if set(options) <= {"drop_last", "pin_memory"}:
+        return _Batches(dataset._direct, batch_size, shuffle, generator, **options)
     options.setdefault("collate_fn", _collate)
     return DataLoader(dataset, batch_size, shuffle, generator=generator, **options)

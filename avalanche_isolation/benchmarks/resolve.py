@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from pathlib import Path
 from typing import Any
@@ -10,26 +11,37 @@ from .._errors import refusal
 from .arrays import read_npz
 from .datasets import is_dataset, read_datasets
 from .digits import DIGITS, read_digits
+from .folders import read_folder
+from .known import KNOWN, read_known
 from .options import Options
 from .source import Source
 
 
 def open_source(position: int, source: Any, options: Options) -> Source:
     """Check a source and list what it holds, without decoding any image."""
+    root = Path(options.data_root or "data").expanduser()
     if isinstance(source, str):
-        root = Path(options.data_root or "data").expanduser()
-        if (root / f"{source}.npz").is_file():
-            return read_npz(source, root / f"{source}.npz")
+        if os.path.isfile(root / f"{source}.npz"):
+            return read_npz(Path(source).name, root / f"{source}.npz")
         if source in DIGITS:
             return read_digits(source)
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if path.is_file():
+        if source in KNOWN:
+            return read_known(source, root, options.download)
+    if isinstance(source, str | os.PathLike) and source:
+        path = Path(os.path.expanduser(source))
+        if os.path.isdir(path):
+            return read_folder(path.resolve().name, path)
+        if os.path.isfile(path):
             return read_npz(path.stem, path)
-        raise refusal(str(source), "is not in data_root", "check data_root")
+        names = [*KNOWN, *DIGITS]
+        close = difflib.get_close_matches(str(source).lower(), names) or names
+        reason = f"is not a folder, a file, a known name or an .npz file in {root}"
+        raise refusal(str(source), reason, f"check the path, or try {', '.join(close)}")
     name = f"source {position}"
-    datasets = source if isinstance(source, tuple | list) else [source]
-    if len(datasets) in (1, 2) and all(map(is_dataset, datasets)):
-        return read_datasets(name, *datasets)
+    if is_dataset(source):
+        return read_datasets(name, source)
+    pair = isinstance(source, tuple | list) and len(source) == 2
+    if pair and all(is_dataset(part) or isinstance(part, list) for part in source):
+        return read_datasets(name, *source)
     remedy = "give a known name, a path, a dataset or a (train, test) pair of datasets"
-    raise refusal(name, f"a {type(source).__name__} of this kind is no source", remedy)
+    raise refusal(name, f"this {type(source).__name__} is not a source", remedy)

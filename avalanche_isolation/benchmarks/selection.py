@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.random import RandomState
 
 from .._errors import Problem, raise_any, refusal
@@ -13,7 +14,7 @@ from .cache import Pixels, decode
 from .info import SourceInfo
 from .options import Options
 from .sampling import limit, split_off
-from .source import Source, digest, sorted_classes
+from .source import Source, digest, listed, sorted_classes
 
 
 @dataclass(frozen=True)
@@ -35,28 +36,15 @@ class Selection:
     notes: tuple[str, ...]
 
 
-def unknown_classes(
-    place: str, wanted: Sequence[str] | None, known: Sequence[str]
-) -> Iterator[Problem]:
-    """Check a subset of classes against those that a source has."""
-    if unknown := [name for name in wanted or () if name not in known]:
-        reason = f"has no class {listed(unknown)}"
-        yield Problem(place, reason, f"choose from {listed(known)}")
-
-
-def listed(names: Sequence[str]) -> str:
-    """Quote names for a message, the first twenty at most."""
-    rest = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return ", ".join(map(repr, names[:20])) + rest
-
-
 def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Selection:
     """Decode the ``wanted`` classes of a source and draw its portions."""
     splits = [split for split in (source.train, source.test) if split]
-    decoded = [
-        decode(split, source.name, options.image_size, options.channels, wanted)
-        for split in splits
-    ]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # For a dataset's random transforms.
+        decoded = [
+            decode(split, source.name, options.image_size, options.channels, wanted)
+            for split in splits
+        ]
     unreadable = {path: why for d in decoded for path, why in d.unreadable.items()}
     if not options.skip_unreadable:
         remedy = "repair, shrink or remove it, or pass skip_unreadable=True"
@@ -86,7 +74,9 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
         source.name,
         source.file,
         source.sha256 or digest([(d.pixels.path.stem, d.labels) for d in decoded]),
-        *(len(rows.get(stream, ())) for stream in ("train", "valid", "test")),  # type: ignore[arg-type]
+        train=len(rows["train"]),
+        valid=len(rows.get("valid", ())),
+        test=len(rows["test"]),
         skipped=tuple(unreadable),
     )
     return Selection(

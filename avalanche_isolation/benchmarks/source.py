@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -72,3 +73,18 @@ def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
 def digest(*parts: object) -> str:
     """Hash JSON-ready values."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def file_hash(path: Path, algorithm: str = "sha256") -> str:
+    """Hash a file without holding it in memory."""
+    contents = hashlib.new(algorithm)
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            contents.update(block)
+    return contents.hexdigest()
+
+
+def listed(names: Sequence[str]) -> str:
+    """Quote names for a message, the first twenty at most."""
+    rest = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return ", ".join(map(repr, names[:20])) + rest

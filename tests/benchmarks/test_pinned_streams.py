@@ -3,8 +3,7 @@
 import pytest
 
 from avalanche_isolation.benchmarks import named_benchmark
-import sys; sys.path.insert(0,"tests/benchmarks")
-from helpers import fingerprint
+from tests.benchmarks.helpers import fingerprint
 
 OPTIONS = {"train_limit": 400, "test_limit": 120, "seed": 1, "validation": 0.1}
 BUNDLED = {

@@ -1,0 +1,127 @@
+"""Sources kept as image files, with a folder for each class. They are only read."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .._errors import refusal
+from .source import Source, Split, class_name, listed, sorted_classes
+
+# Pillow needs a plugin for HEIC. Such files are listed so that they are reported.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
+)
+_CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_TRAIN = ("train", "training")
+_TEST = ("test", "testing", "val", "valid", "validation")
+_LAYOUT = "keep images as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE"
+
+Parts = tuple[str, ...]
+
+
+def read_folder(name: str, root: Path) -> Source:
+    """List a folder of classes, or one of ``train`` and ``test`` folders of classes."""
+    files, base = image_files(root), root
+    # Unpacking an archive often leaves the data inside one more folder.
+    while len({f[0] for f in files}) == 1 and all(len(f) > 2 for f in files):
+        base, files = base / files[0][0], [f[1:] for f in files]
+    train, test = _split_folder(files, _TRAIN), _split_folder(files, _TEST)
+    if train is None:
+        kept = [f for f in files if len(f) > 1]
+        folders = {f[0].casefold() for f in kept}
+        if folders <= {*_TRAIN, *_TEST}:
+            raise refusal(str(root), "has no class folders with images", _LAYOUT)
+        parts = [[(f, f[0]) for f in kept]]
+    else:
+        parts = [
+            [(f, f[1]) for f in files if f[0] == folder and len(f) > 2]
+            for folder in (train, test)
+            if folder
+        ]
+    used = {f for part in parts for f, _ in part}
+    notes = []
+    if unused := [f[0] for f in files if f not in used]:
+        places = listed(sorted(set(unused)))
+        notes.append(f"{len(unused)} image(s) are in no class folder in use: {places}")
+    return file_source(name, base, *parts, notes=notes)
+
+
+def file_source(
+    name: str,
+    root: Path,
+    train: Sequence[tuple[Parts, str]],
+    test: Sequence[tuple[Parts, str]] | None = None,
+    *,
+    notes: Sequence[str] = (),
+) -> Source:
+    """Make a source of files, each given as its path below ``root`` and its class."""
+
+    def split(files: Sequence[tuple[Parts, str]]) -> Split:
+        return Split(
+            lambda: ((root.joinpath(*f), class_name(label)) for f, label in files),
+            len(files),
+            stamp((os.path.join(root, *f), label) for f, label in files),
+            parallel=True,
+        )
+
+    labels = {label for files in (train, test or ()) for _, label in files}
+    return Source(
+        name,
+        split(train),
+        None if test is None else split(test),
+        sorted_classes(map(class_name, labels)),
+        str(root),
+        notes=tuple(notes),
+    )
+
+
+def stamp(files: Iterable[tuple[str, str]]) -> str:
+    """Hash each file's place, size and times, and its tag, without opening it."""
+    found = hashlib.sha256()
+    for path, tag in files:
+        try:
+            stat = os.stat(path)
+            state = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        except OSError:
+            state = "missing"  # Decoding will name it.
+        found.update(repr((os.path.abspath(path), tag, state)).encode())
+    return found.hexdigest()
+
+
+def image_files(root: Path) -> list[Parts]:
+    """List the images below a folder, in the same order on every system."""
+
+    def fail(error: OSError) -> NoReturn:
+        reason = f"cannot be listed ({error.strerror})"
+        raise refusal(error.filename, reason, "check that it exists and is readable")
+
+    files: list[Parts] = []
+    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
+        here = Path(folder)
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith(_CLUTTER)
+            and not here.resolve().is_relative_to((here / name).resolve())  # A loop.
+        ]
+        parts = here.relative_to(root).parts
+        files += [
+            (*parts, name)
+            for name in names
+            if name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+        ]
+    return sorted(files, key=lambda parts: class_name("\0".join(parts)))
+
+
+def _split_folder(files: Sequence[Parts], names: Sequence[str]) -> str | None:
+    """Find the first of ``names`` with class folders: ``train`` may be a class."""
+    for name in names:
+        inside = [f for f in files if f[0].casefold() == name]
+        if 2 * sum(len(f) > 2 for f in inside) > len(inside):
+            return inside[0][0]
+    return None

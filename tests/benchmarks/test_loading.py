@@ -1,0 +1,158 @@
+"""Every way of loading gives the same inputs."""
+
+import copy
+import multiprocessing
+
+import pytest
+import torch
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+from avalanche.benchmarks.utils.data_loader import TaskBalancedDataLoader
+from torch.nn.functional import pad
+from torch.utils.data import DataLoader
+
+from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
+from avalanche_isolation.benchmarks.loading import Renderer, batch_loader
+from tests.benchmarks.helpers import npz, tensors
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return npz(tmp_path_factory.mktemp("root") / "mnist.npz").parent
+
+
+def build(root, **options):
+    return heterogeneous_benchmark(
+        ["mnist"] * 2, data_root=root, image_size=8, **options
+    )
+
+
+def joined(batches):
+    return [torch.cat(parts) for parts in zip(*batches, strict=True)]
+
+
+def assert_equal(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        assert one.dtype == other.dtype and torch.equal(one, other)
+
+
+LOADERS = {
+    "plain": lambda d: DataLoader(d, 10),
+    "collated": lambda d: DataLoader(d, 10, collate_fn=d.collate_fn),
+    "avalanche": lambda d: TaskBalancedDataLoader(d, 10, shuffle=False),
+    "general": lambda d: DataLoader(d.subset(range(9)) + d.subset(range(9, 36)), 10),
+    "copied": lambda d: batch_loader(copy.deepcopy(d), batch_size=10, shuffle=False),
+    "sampled": lambda d: batch_loader(
+        d, batch_size=7, shuffle=False, sampler=range(36)
+    ),
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_every_loader_sees_the_same_batches(root, loader):
+    benchmark = named_benchmark("permuted-mnist", data_root=root, augment=True)
+    dataset = benchmark.train_stream[1].dataset.eval()
+    assert_equal(joined(LOADERS[loader](dataset)), tensors(dataset))
+
+
+def test_avalanches_loader_renders_whole_batches(root, monkeypatch):
+    sizes, original = [], Renderer.render
+
+    def counted(self, rows, generator=None):
+        sizes.append(len(rows))
+        return original(self, rows, generator)
+
+    monkeypatch.setattr(Renderer, "render", counted)
+    list(TaskBalancedDataLoader(build(root).train_stream[0].dataset.train(), 16))
+    assert sizes == [16, 16, 4]
+
+
+def test_a_sample_is_an_image_a_label_and_a_task(root):
+    dataset = build(root).train_stream[1].dataset
+    xs, ys, _ = tensors(dataset)
+    for at in (5, -1):
+        x, y, t = dataset[at]
+        assert torch.equal(x, xs[at]) and (y, t) == (ys[at], 1) and type(y) is int
+    assert list(dataset.targets) == ys.tolist() == [sample[1] for sample in dataset]
+
+
+def test_subsets_and_views_stay_fast_and_all_else_is_left_to_avalanche(root):
+    first, second = (experience.dataset for experience in build(root).train_stream)
+    view = first.subset(torch.tensor([9, 3, 20, 3])).eval().subset([2, 1]).train()
+    assert_equal(tensors(view), [part[[20, 3]] for part in tensors(first)])
+    negated = first.replace_current_transform_group(torch.Tensor.neg).subset([4])
+    assert torch.equal(negated[0][0], -first[4][0])
+    relabelled = first.update_data_attribute("targets_task_labels", [7] * 36)
+    assert relabelled[0][2] == 7
+    for dataset in (first + second, negated, relabelled, [1, 2]):
+        assert batch_loader(dataset, batch_size=4, shuffle=False) is None
+
+
+def test_concatenation_with_a_foreign_dataset_either_way_round(root):
+    ours = build(root).train_stream[1].dataset
+    labels = [
+        DataAttribute([5, 6], "targets"),
+        DataAttribute([9, 9], "targets_task_labels", use_in_getitem=True),
+    ]
+    samples = [(torch.ones(3, 8, 8), 5), (torch.ones(3, 8, 8), 6)]
+    foreign = AvalancheDataset([samples], data_attributes=labels)
+    for both, at in ((ours.concat(foreign), 0), (foreign.concat(ours), 2)):
+        x, y, t = next(iter(DataLoader(both, 38, collate_fn=both.collate_fn)))
+        assert_equal([part[at : at + 36] for part in (x, y, t)], tensors(ours))
+        assert sorted(t.tolist()) == [1] * 36 + [9] * 2
+
+
+def test_the_loader_shuffles_each_epoch_from_its_generator_alone(root):
+    dataset = build(root, augment=True).train_stream[0].dataset
+
+    def loader(**options):
+        generator = torch.Generator().manual_seed(3)
+        return batch_loader(
+            dataset, batch_size=10, shuffle=True, generator=generator, **options
+        )
+
+    state, epochs = torch.get_rng_state(), loader(num_workers=0, pin_memory=False)
+    first, second = joined(epochs), joined(epochs)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_equal(first, joined(loader()))
+    assert first[1].bincount().tolist() == [12] * 3 and not torch.equal(
+        first[1], second[1]
+    )
+    assert [len(y) for _, y, _ in loader(drop_last=True)] == [10] * 3
+    assert (len(epochs), len(loader(drop_last=True))) == (4, 3)
+
+
+@pytest.mark.parametrize(("augment", "count"), [(True, 9), ("flip", 18)])
+def test_augmentation_shifts_training_images_only(root, augment, count):
+    torch.manual_seed(0)
+    benchmark, plain = build(root, augment=augment), build(root)
+    dataset = benchmark.train_stream[0].dataset
+    image = plain.train_stream[0].dataset[0][0]
+    expected = {
+        pad(side, [1] * 4, value=-1)[:, i : i + 8, j : j + 8].numpy().tobytes()
+        for side in (image, image.flip(2))[: count // 9]
+        for i in range(3)
+        for j in range(3)
+    }
+    repeated = dataset.eval().subset([0] * 150).train()
+    for images in (tensors(repeated)[0], [x for x, _, _ in repeated + repeated]):
+        assert {x.numpy().tobytes() for x in images} == expected
+    assert torch.equal(dataset.eval()[0][0], image)
+    tests = (b.test_stream[0].dataset.train() for b in (benchmark, plain))
+    assert_equal(*map(tensors, tests))
+
+
+@pytest.fixture
+def spawn():
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.mark.slow
+def test_spawned_workers_see_the_same_batches(root, spawn):
+    first, second = (e.dataset.eval() for e in build(root, augment=True).train_stream)
+    options = {"batch_size": 10, "num_workers": 1, "shuffle": False}
+    assert_equal(joined(batch_loader(first, **options)), tensors(first))
+    x, _, t = joined(TaskBalancedDataLoader(first + second, **options))
+    assert torch.equal(x[t == 1], tensors(second)[0])
