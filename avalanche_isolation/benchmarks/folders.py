@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -31,12 +32,18 @@ def read_folder(name: str, root: Path) -> Source:
     while len({f[0] for f in files}) == 1 and all(len(f) > 2 for f in files):
         base, files = base / files[0][0], [f[1:] for f in files]
     train, test = _split_folder(files, _TRAIN), _split_folder(files, _TEST)
+    notes = []
     if train is None:
         kept = [f for f in files if len(f) > 1]
         folders = {f[0].casefold() for f in kept}
         if folders <= {*_TRAIN, *_TEST}:
             raise refusal(str(root), "has no class folders with images", _LAYOUT)
         parts = [[(f, f[0]) for f in kept]]
+        if _repeat_subfolders(kept):
+            notes.append(
+                "its class folders have the same subfolders; if those are the classes, "
+                "name the outer folders train and test, or give each as a source"
+            )
     else:
         parts = [
             [(f, f[1]) for f in files if f[0] == folder and len(f) > 2]
@@ -44,7 +51,6 @@ def read_folder(name: str, root: Path) -> Source:
             if folder
         ]
     used = {f for part in parts for f, _ in part}
-    notes = []
     if unused := [f[0] for f in files if f not in used]:
         places = listed(sorted(set(unused)))
         notes.append(f"{len(unused)} image(s) are in no class folder in use: {places}")
@@ -125,3 +131,9 @@ def _split_folder(files: Sequence[Parts], names: Sequence[str]) -> str | None:
         if 2 * sum(len(f) > 2 for f in inside) > len(inside):
             return inside[0][0]
     return None
+
+
+def _repeat_subfolders(files: Sequence[Parts]) -> bool:
+    """Spot splits or domains, like ``fit/cat`` and ``check/cat``, read as classes."""
+    seen = Counter(inner for _, inner in {f[:2] for f in files if len(f) > 2})
+    return sum(count > 1 for count in seen.values()) > 1

@@ -35,10 +35,11 @@ class Known:
 def read_known(name: str, root: Path, download: bool) -> Source:
     """Read one of :data:`KNOWN`, after fetching it if needed and allowed."""
     known = KNOWN[name]
-    by_hand = f"get it from {known.origin} and put {', '.join(known.paths)} in {root}"
+    place = root.absolute()
+    by_hand = f"get it from {known.origin} and put {', '.join(known.paths)} in {place}"
     if missing := [path for path in known.paths if not (root / path).exists()]:
         if not (download and known.download):
-            reason = f"{root} has neither {name}.npz nor {missing[0]}"
+            reason = f"{place} has neither {name}.npz nor {missing[0]}"
             offer = "pass download=True, " if known.download else ""
             raise refusal(name, reason, f"check data_root, {offer}or {by_hand}")
         try:

@@ -35,7 +35,7 @@ def open_source(position: int, source: Any, options: Options) -> Source:
             return read_npz(path.stem, path)
         names = [*KNOWN, *DIGITS]
         close = difflib.get_close_matches(str(source).lower(), names) or names
-        reason = f"is not a folder, a file, a known name or an .npz file in {root}"
+        reason = f"is not a path, a known name or an .npz file in {root.absolute()}"
         raise refusal(str(source), reason, f"check the path, or try {', '.join(close)}")
     name = f"source {position}"
     if is_dataset(source):

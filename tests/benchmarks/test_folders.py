@@ -151,6 +151,11 @@ def test_unused_images_are_reported(tmp_path, clean):
         assert_same(build(tmp_path), clean)
 
 
+def test_split_folders_of_unknown_names_are_not_silently_classes(tmp_path):
+    with pytest.warns(UserWarning, match="name the outer folders train and test"):
+        build(split_folders(tmp_path, "fit", "check"))
+
+
 def test_train_may_be_a_class_and_numbers_sort_by_value(tmp_path):
     for name in ("train", "10", "9"):
         for index in range(2):
