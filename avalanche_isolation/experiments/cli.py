@@ -41,7 +41,7 @@ TestLimit = Annotated[int | None, _option("Test images per source [all].", "N")]
 def run(
     target: Annotated[
         str | None,
-        typer.Argument(metavar="[STREAM | PROTOCOL.toml]", help="By default, digits."),
+        typer.Argument(metavar="STREAM | PROTOCOL.toml", help="By default, digits."),
     ] = None,
     source: Sources = None,
     scenario: Scenario = None,
@@ -195,11 +195,12 @@ def _publish(
 
     runs = results.load_runs(folder, study)
     listing = (report_in or folder) / "results.csv"
+    results.check_output(listing.parent)
     others = results.load_runs(folder) if study and listing.parent == folder else []
     tables.write_text(listing, spreadsheets.runs_csv([*runs, *others]))
+    several = len({run.study for run in runs}) > 1
     for summaries in tables.by_setting(summary.summarise(runs)):
-        shown = tables.experience_table(summaries), tables.summary_table(summaries)
-        _console().print(*filter(None, shown))
+        _console().print(*reversed(tables.setting_tables(summaries, [], several)))
     for label, text in dict.fromkeys(
         (run.group.method, text) for run in runs for text in run.result.warnings
     ):

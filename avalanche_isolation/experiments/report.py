@@ -39,7 +39,7 @@ def write_report(
     summaries = summarise(runs)
     if reference is not None:
         paired_differences(summaries, reference)  # Refuses an unknown label.
-    page = _Page(out)
+    page = _Page(out, len(studies) > 1)
     sections = [
         page.study(name, study, [s for s in summaries if s.study == name], reference)
         for name, study in studies.items()
@@ -70,8 +70,8 @@ def write_report(
 
 
 class _Page:
-    def __init__(self, out: Path):
-        self.out = out
+    def __init__(self, out: Path, several: bool):
+        self.out, self.several = out, several
         self.tables: list[tables.Table] = []
         self.differences: list[Difference] = []
         self._names: set[str] = set()
@@ -103,14 +103,10 @@ class _Page:
         labels = [summary.group.method for summary in summaries]
         reference = next(label for label in [*preferred, *labels] if label in labels)
         differences = paired_differences(summaries, reference)
-        shown = [tables.summary_table(summaries)]
-        if each := tables.experience_table(summaries):
-            shown.append(each)
-        if differences:
-            shown.append(tables.difference_table(differences))
+        shown = tables.setting_tables(summaries, differences, self.several)
         self.tables += shown
         self.differences += differences
-        where = summaries[0].setting[1:]
+        where = summaries[0].setting[not self.several :]
         methods = {
             s.group.method: (
                 s.first.cell.seed,

@@ -152,6 +152,18 @@ def result_path(folder: Path, key: str) -> Path:
     return folder / "cells" / f"{key}.json"
 
 
+def check_output(folder: Path) -> None:
+    """Refuse a folder in which writing results would replace someone else's files."""
+    listing = folder / "results.csv"
+    ours = any(folder.glob("studies/*.json")) or (
+        listing.is_file() and listing.read_bytes().startswith(b"method,stream,model,")
+    )
+    names = ("results.csv", "report.html", "tables", "figures")
+    if not ours and (taken := [name for name in names if (folder / name).exists()]):
+        reason = f"its {', '.join(taken)} did not come from a study"
+        raise refusal(str(folder), reason, "give another folder with --out")
+
+
 def load_studies(folder: Path, name: str | None = None) -> dict[str, Study]:
     """Read the study ``name`` of an output folder, or all of them."""
     paths = {p.stem: p for p in sorted((folder / "studies").glob("[!.]*.json"))}

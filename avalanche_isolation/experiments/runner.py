@@ -18,6 +18,7 @@ from avalanche_isolation.experiments.results import (
     Group,
     Result,
     Study,
+    check_output,
     read,
     result_path,
     save_study,
@@ -39,6 +40,7 @@ def run_study(
 
     :raises IsolationError: Before any training, if any cell cannot be built.
     """
+    check_output(out)
     plans = plan_study(protocol, site)
     try:
         (out / "partial").mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -143,6 +143,19 @@ def plus_minus(value: Spread | None, decimals: int = 2) -> str:
     return number(value.mean, decimals) + deviation
 
 
+def setting_tables(
+    summaries: Sequence[Summary], differences: Sequence[Difference], name_study: bool
+) -> list[Table]:
+    """Make the tables of one stream and model, the summary first."""
+    made = [summary_table(summaries)]
+    if len(summaries[0].first.experiences) <= _MOST_EXPERIENCES:
+        made.append(experience_table(summaries))
+    if differences:
+        made.append(difference_table(differences))
+    prefix = f"{summaries[0].study}: " * name_study
+    return [replace(table, title=prefix + table.title) for table in made]
+
+
 def summary_table(summaries: Sequence[Summary]) -> Table:
     """Tabulate the methods of one stream and model, without empty columns."""
     shown = [
@@ -168,11 +181,9 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
     return Table(_title(summaries[0]), header, rows, " ".join(notes))
 
 
-def experience_table(summaries: Sequence[Summary]) -> Table | None:
-    """Tabulate each experience's final accuracy, unless the stream is long."""
+def experience_table(summaries: Sequence[Summary]) -> Table:
+    """Tabulate each experience's final accuracy."""
     names = summaries[0].first.experiences
-    if len(names) > _MOST_EXPERIENCES:
-        return None
     rows = []
     for summary in summaries:
         finals = (result.matrix[-1] for result in summary.results.values())

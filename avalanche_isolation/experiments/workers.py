@@ -70,7 +70,7 @@ def _prepare_process(driver: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
-    if os.getpid() != driver:
+    if os.getpid() != driver and os.name == "posix":
         threading.Thread(target=_exit_with, args=(driver,), daemon=True).start()
 
 

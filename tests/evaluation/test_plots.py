@@ -58,6 +58,18 @@ def test_records_give_probes_votes_and_keep_ratios():
     assert lines[1].get_xydata().tolist() == [[2, 100], [3, 75]]
 
 
+def test_the_keep_ratios_of_many_layers_are_a_heat_map():
+    ratios = [dict.fromkeys("abcdefghi", share) for share in (1, 0.25)]
+    axes = plots.plot_keep_ratios([TaskRecord(0, 0, keep_ratios=ratios)]).axes[0]
+    assert axes.images[0].get_array().tolist() == [[100, 25]] * 9
+
+
+def test_labels_of_equal_points_do_not_overlap():
+    figure = plots.plot_accuracy_against_bytes(dict.fromkeys("abcdef", (1e5, [50])))
+    heights = sorted(text.xyann[1] for text in figure.axes[0].texts)
+    assert np.diff(heights).min() > 0.05
+
+
 def test_a_wide_sweep_is_sorted_and_logarithmic():
     (axes,) = plots.plot_sweep("alpha", [100, 1], {"acc": [[1, 3], [4, 6]]}).axes
     assert axes.get_xscale() == "log"

@@ -99,9 +99,9 @@ def test_auto_takes_cuda_where_there_is_one(monkeypatch, present, device):
 
 
 @pytest.mark.slow
-def test_the_demo_needs_no_argument(tmp_path, monkeypatch):
+def test_the_demo_needs_no_stream_method_or_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert command("run", "--jobs", 1).status == 0
+    assert command("run", "--jobs", 1, "--train-limit", 400).status == 0
     table = {row["method"]: row for row in rows("runs/digits/results.csv")}
     assert float(table["grapa"]["bwt"]) == 0
     assert float(table["grapa"]["acc"]) > float(table["naive"]["acc"]) + 10

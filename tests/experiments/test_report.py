@@ -142,6 +142,14 @@ def test_the_report_is_whole_and_names_stay_text(folder):
         assert rows(folder / name)[0]["method"] == f"'{HOSTILE}"
 
 
+def test_a_report_replaces_no_file_of_the_users(folder, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    for arguments in (["report", folder], ["run", "--methods", "naive"]):
+        ended = command(*arguments, "--out", tmp_path)
+        assert "its results.csv did not come from a study" in ended.err
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
 def test_an_empty_folder_or_an_unknown_study_is_refused(folder, tmp_path):
     assert "it holds no study" in command("report", tmp_path).err
     assert "write 'sample'" in command("report", folder, "--study", "sampel").err

@@ -207,7 +207,8 @@ def test_only_methods_that_need_it_learn_the_length_of_the_stream(tmp_path):
 @pytest.mark.parametrize("scenario", ["task", "domain", "class"])
 def test_every_method_runs_in_every_scenario(tmp_path, scenario):
     stream = DOMAINS.replace("}", f', scenario = "{scenario}"}}')
-    text = TINY + stream + f"methods = {json.dumps(list(METHODS))}"
+    model = MODEL.replace("16", "64")
+    text = TINY + stream + model + f"methods = {json.dumps(list(METHODS))}"
     ended = run(tmp_path, text, "--epochs", 6)
     assert ended.status == 0, ended.err
     assert len(untimed(tmp_path / "out/results.csv")) == len(METHODS)

@@ -32,7 +32,7 @@ def plot_accuracy_curves(
     by_task = len(arrays) <= _FEW and count <= _FEW
     titles = tasks if by_task else list(arrays)
     shared = {"sharex": True, "sharey": True}
-    figure, grid = style.panels(len(titles), 1.6 if by_task else 1.15, **shared)
+    figure, grid = style.panels(len(titles), 1.7 if len(titles) < 5 else 1.15, **shared)
     shades = style.colours(len(arrays) if by_task else count)
     for place, rows in enumerate(arrays.values()):
         trained = np.arange(1, len(rows) + 1) * count / len(rows)
@@ -43,6 +43,7 @@ def plot_accuracy_curves(
             grid[panel].plot(
                 trained[known],
                 rows[known, task],
+                "-" if known[known.argmax() :].all() else ":",  # Dots span a gap.
                 color=shades[line],
                 marker=style.MARKERS[line % len(style.MARKERS)],
                 markevery=None if sparse else [-1],
@@ -98,6 +99,6 @@ def plot_routing(
     if few and names is not None:
         axes.set_yticks(range(len(values)), style.task_names(names, len(values)))
     if not few:
-        figure.colorbar(image, label="share of the samples (%)")
+        figure.colorbar(image, label="share of the samples (%)", shrink=0.75)
     axes.set(xlabel="routed to subnetwork", ylabel="samples of experience")
     return figure

@@ -18,6 +18,30 @@ def _mean_and_sd(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values)), float(np.std(values, ddof=len(values) > 1))
 
 
+def _label_places(
+    x: np.ndarray, y: np.ndarray, widths: Sequence[float], gap: float
+) -> dict[int, tuple[float, float]]:
+    """Put the labels of nearby points in a column to their right, ``gap`` apart."""
+    columns: list[list[int]] = []
+    for index in x.argsort(kind="stable").tolist():
+        last = columns[-1] if columns else []
+        if last and x[index] < x[last[-1]] + max(widths[i] for i in last):
+            last.append(index)
+        else:
+            columns.append([index])
+    places: dict[int, tuple[float, float]] = {}
+    for column in columns:
+        column.sort(key=lambda index: y[index])
+        steps = gap * np.arange(len(column))
+        slack = y[column] - steps
+        # Half way between pushing every label up and pushing every label down.
+        up, down = np.maximum.accumulate(slack), np.minimum.accumulate(slack[::-1])
+        heights = ((up + down[::-1]) / 2).clip(gap / 2, 1 - gap / 2 - steps[-1]) + steps
+        right = x[column].max() + (0.05 if len(column) > 1 else 0.02)
+        places |= {i: (right, h) for i, h in zip(column, heights, strict=True)}
+    return places
+
+
 @style.styled
 def plot_accuracy_against_bytes(
     points: Mapping[str, tuple[float, Sequence[float]]],
@@ -26,34 +50,39 @@ def plot_accuracy_against_bytes(
 
     :param points: For each method, its bytes and its accuracies in percent.
     """
-    figure, (axes,) = style.panels(1, max(2.2, 0.15 * len(points)), most=1)
-    ranked = sorted(points.items(), key=lambda item: np.mean(item[1][1]))
+    height = max(2.4, 0.16 * len(points))
+    figure, (axes,) = style.panels(1, height, most=1)
+    sizes = [size / 1e3 for size, _ in points.values()]
+    means, sds = np.array([_mean_and_sd(seeds) for _, seeds in points.values()]).T
+    names = [style.short(method, 36) for method in points]
+    widths = [0.04 + 0.0095 * len(name) for name in names]  # As shares of the axis.
+    span = max(np.log(max(sizes) / min(sizes)), 0.3) / (0.92 - max(widths))
+    left = min(sizes) * np.exp(-0.06 * span)
+    axes.set(xscale="log", xlim=(left, left * np.exp(span)))
     shades = style.colours(7)
-    places = dict(zip(points, range(len(points)), strict=True))
-    for rank, (method, (size, accuracies)) in enumerate(ranked):
-        mean, sd = _mean_and_sd(accuracies)
-        shade = shades[places[method] % len(shades)]
-        marker = style.MARKERS[places[method] % len(style.MARKERS)]
-        axes.errorbar(size / 1e3, mean, sd, fmt=marker, c=shade, ms=4.5, elinewidth=0.7)
+    for index, (size, mean, sd) in enumerate(zip(sizes, means, sds, strict=True)):
+        marker = style.MARKERS[index % len(style.MARKERS)]
+        shade = shades[index % len(shades)]
+        *_, bars = axes.errorbar(size, mean, sd, fmt=marker, c=shade, ms=4.5, lw=0.7)
+        bars[0].set(alpha=0.5, zorder=1)
+    low, high = axes.get_ylim()
+    shares = np.log(np.array(sizes) / left) / span, (means - low) / (high - low)
+    for index, place in _label_places(*shares, widths, 0.135 / height).items():
+        shade = shades[index % len(shades)]
         axes.annotate(
-            style.short(method, 44),
-            (size / 1e3, mean),
-            (1.06, (rank + 0.5) / len(ranked)),
+            names[index],
+            (sizes[index], means[index]),
+            place,
             textcoords="axes fraction",
-            size=7.5,
+            size=7,
             va="center",
-            zorder=1,
             arrowprops={
                 "arrowstyle": "-",
                 "color": shade,
-                "alpha": 0.45,
-                "lw": 0.5,
+                "lw": 0.4,
                 "relpos": (0, 0.5),
-                "connectionstyle": "arc,angleA=180,armA=0,angleB=0,armB=0",
             },
         )
-    sizes = [size / 1e3 for size, _ in points.values()]
-    axes.set(xscale="log", xlim=(min(sizes) / 1.25, max(sizes) * 1.25))
     steps = (1, 2, 5) if max(sizes) > 8 * min(sizes) else (1, 1.5, 2, 3, 4, 5, 7)
     axes.xaxis.set_major_locator(LogLocator(subs=steps))
     axes.xaxis.set_major_formatter(_PLAIN)
@@ -80,8 +109,9 @@ def plot_differences(
         (key["seed"],) = axes.plot(values, [row] * len(values), "|", c=style.INK, ms=6)
         (key["mean"],) = axes.plot(np.mean(values), row, "o", c=blue, ms=4.5, zorder=3)
         if interval is not None:
-            line = axes.plot(interval, [row, row], c=blue, lw=3, alpha=0.3, zorder=1)
-            key["95% interval"] = line[0]
+            (line,) = axes.plot(interval, [row, row], c=blue, lw=3, alpha=0.3, zorder=1)
+            line.set_solid_capstyle("butt")
+            key["95% interval"] = line
     axes.axvline(0, color=style.INK, lw=0.6)
     axes.set_yticks(range(len(ranked)), [style.short(name, 44) for name, _ in ranked])
     axes.set_ylim(-0.7, len(ranked) - 0.3)

@@ -29,8 +29,8 @@ def plot_probes(records: Sequence[Any], names: Sequence[str] | None = None) -> F
     shown = [searched[round(pick)] for pick in picks]
     titles = style.task_names(names, shown[-1].subnetwork + 1)
     width = min(style.WIDTH, 1.8 + 2 * len(shown))
-    figure = Figure(figsize=(width, 3), layout="constrained")
-    grid = figure.subplots(2, len(shown), sharex=True, sharey="row", squeeze=False)
+    figure = Figure(figsize=(width, 3.3), layout="constrained")
+    grid = figure.subplots(2, len(shown), sharex=True, squeeze=False)
     steps = max(2, *(len(record.probes) for record in shown))
     chosen: dict[str, Any] = {"color": "#d55e00", "lw": 0.9}
     base: dict[str, Any] = {"color": style.INK, "lw": 0.7, "ls": "--"}
@@ -47,10 +47,11 @@ def plot_probes(records: Sequence[Any], names: Sequence[str] | None = None) -> F
             axes.grid(axis="y")
         if record.base_accuracy is not None:
             pair[0].axhline(100 * record.base_accuracy, **base)
-        pair[0].set_title(titles[record.subnetwork])
+        title = style.short(titles[record.subnetwork], 17, 2)
+        pair[0].set(title=title, ylim=(0, 100))
         pair[1].set_xlim(0, 1)
         pair[1].set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
-    grid[0, 0].set(ylabel="held-out accuracy (%)", ylim=(0, 100))
+    grid[0, 0].set_ylabel("accuracy (%)")
     grid[1, 0].set_ylabel("reward")
     figure.align_ylabels()
     figure.supxlabel("pruning rate")

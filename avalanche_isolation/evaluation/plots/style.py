@@ -143,7 +143,7 @@ def heat_map(axes: Axes, values: np.ndarray, *, numbers: bool) -> Any:
     image = axes.imshow(values, cmap="Blues", vmin=0, vmax=100, interpolation="none")
     for (row, column), value in np.ndenumerate(values if numbers else []):
         if np.isfinite(value):
-            shade = "white" if value > 58 else INK
+            shade = "white" if value > 62 else INK
             text = f"{value:.1f}".replace("100.0", "100")
             axes.text(column, row, text, c=shade, size=6, ha="center", va="center")
     for axis in (axes.xaxis, axes.yaxis):

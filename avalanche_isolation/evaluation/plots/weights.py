@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -46,44 +48,55 @@ def plot_capacity(usage: Any, names: Sequence[str] | None = None) -> Figure:
 def plot_keep_ratios(records: Sequence[Any]) -> Figure:
     """Draw the share of each layer that the task in training sees, epoch by epoch.
 
+    Up to eight layers are lines, and more are the rows of a heat map.
+
     :param records: A strategy's ``records``.
     """
-    layers = list(next(r.keep_ratios[0] for r in records if r.keep_ratios))
-    figure, (axes,) = style.panels(1, 1.9, most=1)
-    shades = style.colours(len(layers))
-    done = 0
-    for index, record in enumerate(records):
-        epochs = np.arange(len(record.keep_ratios)) + done + 1
-        for place, (layer, shade) in enumerate(zip(layers, shades, strict=True)):
-            axes.plot(
-                epochs,
-                [100 * ratios[layer] for ratios in record.keep_ratios],
-                color=shade,
-                marker=style.MARKERS[place % len(style.MARKERS)],
-                # Equal layers lie on one line, so each is drawn thinner than the last.
-                ms=(5 - 3 * place / len(layers)) * (len(records) * len(epochs) <= 60),
-                lw=1.8 - place / len(layers),
-                clip_on=False,
-            )
-        if index % 2:
-            axes.axvspan(done + 0.5, done + len(epochs) + 0.5, fc="#f3f3f3", zorder=0)
-        if len(records) <= 20:
-            middle = (done + (len(epochs) + 1) / 2, 104)
-            word = "experience " * (len(records) <= 5)
-            axes.text(*middle, f"{word}{record.subnetwork}", ha="center", size=7)
-        done += len(epochs)
-    axes.set(xlim=(0.5, done + 0.5), ylim=(0, 100))
-    axes.set(xlabel="epoch", ylabel="weights seen (%)")
+    epochs = [ratios for record in records for ratios in record.keep_ratios]
+    layers = [style.layer_name(name) for name in epochs[0]]
+    shares = 100 * np.array([list(ratios.values()) for ratios in epochs]).T
+    edges = np.cumsum([0, *(len(record.keep_ratios) for record in records)])
+    few = len(layers) <= 8
+    figure, (axes,) = style.panels(1, 1.9 if few else 0.14 * len(layers), most=1)
+    if few:
+        for index, (start, end) in enumerate(itertools.pairwise(edges)):
+            _draw_layers(axes, start, shares[:, start:end], len(epochs) <= 60)
+            if index % 2:
+                axes.axvspan(start + 0.5, end + 0.5, fc="#f3f3f3", zorder=0)
+        axes.set(ylim=(0, 103), ylabel="weights seen (%)")
+        axes.grid(axis="y")
+        figure.legend(axes.lines[: len(layers)], layers, loc="outside right center")
+    else:
+        extent = (0.5, len(epochs) + 0.5, len(layers) - 0.5, -0.5)
+        image = style.heat_map(axes, shares, numbers=False)
+        image.set_extent(extent)
+        axes.vlines(edges[1:-1] + 0.5, *extent[2:], color="white", lw=1)
+        axes.set_aspect("auto")
+        axes.set_yticks(range(len(layers)), layers)
+        figure.colorbar(image, label="weights seen (%)", fraction=0.03, aspect=30)
+    axes.set(xlim=(0.5, len(epochs) + 0.5), xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True))
-    axes.grid(axis="y")
-    figure.legend(
-        axes.lines[: len(layers)],
-        [style.layer_name(layer) for layer in layers],
-        loc="outside right center",
-        ncols=1 + (len(layers) - 1) // 12,
-        fontsize=7 if len(layers) <= 12 else 6,
-    )
+    every = 1 + len(records) // 25
+    middles = (edges[:-1] + edges[1:] + 1) / 2
+    top = axes.secondary_xaxis("top", xlabel="experience")
+    top.set_xticks(middles[::every], [str(r.subnetwork) for r in records[::every]])
+    top.tick_params(length=0, labelsize=7)
+    top.spines[:].set_visible(False)
     return figure
+
+
+def _draw_layers(axes: Axes, start: int, shares: np.ndarray, marked: bool) -> None:
+    """Draw each layer thinner than the last, since equal layers lie on one line."""
+    for place, shade in enumerate(style.colours(len(shares))):
+        axes.plot(
+            np.arange(shares.shape[1]) + start + 1,
+            shares[place],
+            color=shade,
+            marker=style.MARKERS[place],
+            ms=marked * (5 - 3 * place / len(shares)),
+            lw=1.8 - place / len(shares),
+            clip_on=False,
+        )
 
 
 @style.styled
