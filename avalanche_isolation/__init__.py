@@ -15,6 +15,10 @@ if TYPE_CHECKING:
         AdaptCL,
         AdaptCLPlugin,
         GRAPAPlugin,
+        GRAPAPlus,
+        GRAPAPlusPlugin,
+        RoutedAdaptCL,
+        RoutedAdaptCLPlugin,
     )
 
 __all__ = [
@@ -22,8 +26,12 @@ __all__ = [
     "AdaptCL",
     "AdaptCLPlugin",
     "GRAPAPlugin",
+    "GRAPAPlus",
+    "GRAPAPlusPlugin",
     "IsolatedModel",
     "IsolationError",
+    "RoutedAdaptCL",
+    "RoutedAdaptCLPlugin",
 ]
 
 

@@ -3,6 +3,7 @@
 from avalanche_isolation.allocation.a2c import A2CAgent
 from avalanche_isolation.allocation.base import AllocationPolicy, FixedRate, LinearDecay
 from avalanche_isolation.allocation.environment import PruningEnv
+from avalanche_isolation.allocation.gradual import GradualPruning
 from avalanche_isolation.allocation.searches import A2CSearch, Bisection, RandomSearch
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "AllocationPolicy",
     "Bisection",
     "FixedRate",
+    "GradualPruning",
     "LinearDecay",
     "PruningEnv",
     "RandomSearch",

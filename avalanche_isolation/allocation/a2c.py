@@ -39,7 +39,7 @@ class A2CAgent(nn.Module):
     def policy(self, observation: np.ndarray) -> Beta:
         """The distribution of the rate, apart from random actions."""
         logs = self.actor(torch.as_tensor(observation)).clamp(max=4.0)
-        return Beta(*(1 + logs.exp()), validate_args=False)
+        return Beta(1 + logs[0].exp(), 1 + logs[1].exp(), validate_args=False)
 
     def _value(self, observation: np.ndarray) -> Tensor:
         return self.critic(torch.as_tensor(observation))[0]

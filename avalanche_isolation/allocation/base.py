@@ -13,12 +13,12 @@ from avalanche_isolation.subnets.trial import Trial
 class AllocationPolicy(Policy):
     """Decides how many of the free weights a task keeps.
 
-    :cvar retrains: Prune before the last epochs and retrain in them. Otherwise the
-        policy's gate acts until training ends.
+    :cvar retraining: The share of the epochs that follows pruning by default. At 0
+        the policy's gate acts until training ends.
     :cvar needs_free_weights: Refuse a task when the budget is spent.
     """
 
-    retrains = True
+    retraining = 1 / 3
     needs_free_weights = True
 
     def choose(self, trial: Trial) -> float:
@@ -38,8 +38,9 @@ class FixedRate(AllocationPolicy):
 
     def __init__(self, rate: float | Sequence[float] = 0.75):
         many = isinstance(rate, (list, tuple)) and len(rate) > 0
-        self.rates: Any = rate if many else [rate]
-        raise_any(*(check_number("rate", value, "[0, 1)") for value in self.rates))
+        rates: Any = rate if many else [rate]
+        raise_any(*(check_number("rate", value, "[0, 1)") for value in rates))
+        self.rates: list[float] = list(rates)
 
     def choose(self, trial: Trial) -> float:
         return float(self.rates[min(trial.subnetwork, len(self.rates) - 1)])

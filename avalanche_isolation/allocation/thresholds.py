@@ -21,7 +21,7 @@ class _Step(torch.autograd.Function):
         return torch.ge(x, 0, out=torch.empty_like(x))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         size = ctx.saved_tensors[0].abs()
         slope = torch.rsub(size, 2, alpha=4).clamp_(min=0.4)
         return slope.mul_(size.le_(1)).mul_(gradient)
@@ -96,13 +96,17 @@ class Thresholds(AllocationPolicy):
         experience's samples times its epochs.
     """
 
-    retrains = False
+    retraining = 0.0
 
     def __init__(self, alpha: float | Literal["auto"] = "auto"):
         raise_any(check_alpha(alpha))
         self.alpha = alpha
 
+    def _alpha(self, trial: Trial) -> float:
+        return (
+            10 / (trial.samples * trial.epochs) if self.alpha == "auto" else self.alpha
+        )
+
     def gate(self, trial: Trial) -> Gate:
-        auto = 10 / (trial.samples * trial.epochs)
         kind = _FromZero if trial.subnetwork else ThresholdGate
-        return kind(trial, auto if self.alpha == "auto" else self.alpha)
+        return kind(trial, self._alpha(trial))

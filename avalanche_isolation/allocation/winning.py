@@ -33,9 +33,8 @@ class _ScoreGate(Gate):
     def forward(
         self, layer: Layer, reused: Tensor, keep: Tensor
     ) -> tuple[Tensor, Tensor]:
-        mask = straight_through(
-            self._winners(layer.name), self.scores[layer.name].abs()
-        )
+        winners = self._winners(layer.name).to(keep.dtype)
+        mask = straight_through(winners, self.scores[layer.name].abs())
         return reused * mask, keep * mask
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
@@ -53,7 +52,7 @@ class WinningScores(AllocationPolicy):
     :param rate: The share of each layer that a task does not use.
     """
 
-    retrains = False
+    retraining = 0.0
     needs_free_weights = False
 
     def __init__(self, rate: float = 0.5):

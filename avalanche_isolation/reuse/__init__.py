@@ -2,5 +2,13 @@
 
 from avalanche_isolation.reuse.base import RandomReuse, ReuseAll, ReuseNone, ReusePolicy
 from avalanche_isolation.reuse.gradient_vote import GradientVote
+from avalanche_isolation.reuse.learned import LearnedReuse
 
-__all__ = ["GradientVote", "RandomReuse", "ReuseAll", "ReuseNone", "ReusePolicy"]
+__all__ = [
+    "GradientVote",
+    "LearnedReuse",
+    "RandomReuse",
+    "ReuseAll",
+    "ReuseNone",
+    "ReusePolicy",
+]

@@ -1,6 +1,6 @@
 """The mechanism: the ledger, subnetworks, routing and what a policy works with."""
 
-from avalanche_isolation.subnets.layers import Gate, Layer
+from avalanche_isolation.subnets.layers import Gate, Layer, Step
 from avalanche_isolation.subnets.records import Probe, TaskRecord, Vote
 from avalanche_isolation.subnets.trial import Trial
 from avalanche_isolation.subnets.usage import Released, TaskUsage, Usage
@@ -10,6 +10,7 @@ __all__ = [
     "Layer",
     "Probe",
     "Released",
+    "Step",
     "TaskRecord",
     "TaskUsage",
     "Trial",

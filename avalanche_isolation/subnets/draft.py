@@ -17,14 +17,20 @@ from avalanche_isolation.subnets.layers import Gate, Layer
 from avalanche_isolation.subnets.layout import slots
 from avalanche_isolation.subnets.ledger import pack
 from avalanche_isolation.subnets.modules import (
+    averaging,
     clone,
     in_mode,
     named_tensors,
     overwrite,
     running_norms,
 )
+from avalanche_isolation.subnets.pruning import prune
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.views import private_state
+
+# A sparse layer's outputs vary far less than a norm's running statistics assume at the
+# start, and again after pruning. So those restart then, as a mean of the first batches.
+_YOUNG_BATCHES = 10
 
 
 class Draft:
@@ -47,6 +53,7 @@ class Draft:
         self.gates = nn.ModuleList()
         self._places = slots(module)
         self._norms = running_norms(module)
+        self._batches = 0
         self._reset()
         self.layers = {
             name: Layer(
@@ -117,9 +124,20 @@ class Draft:
         by_batch = self.bank.sharing.batch_statistics
         # One sample has no statistics, so it is normalised by the running ones.
         by_running = len(x) == 1 or (bool(self._fixed) and not by_batch)
-        with in_mode(self._norms if by_batch or by_running else [], not by_running):
+        updates = self.module.training and not by_running
+        self._batches += updates
+        young = updates and self._batches <= _YOUNG_BATCHES
+        with (
+            in_mode(self._norms if by_batch or by_running else [], not by_running),
+            averaging(self._norms if young else [], self._batches),
+        ):
             arguments = (x, *layout.arguments)
             return functional_call(self.module, swaps, arguments, tie_weights=False)
+
+    def prune(self, rate: float, budget: float) -> None:
+        """Prune each layer's free weights by magnitude, within the budget."""
+        prune(self.layers, rate, self.room(budget))
+        self._batches = 0
 
     def add_gate(self, gate: Gate | None) -> None:
         """Let ``gate`` act on every later call, until :meth:`settle`."""

@@ -46,10 +46,12 @@ def _normal(*shape: int) -> Tensor:
 
 
 class _ImageFeatures(nn.Module):
-    """Two blocks: where things lie, and the texture of the whole image."""
+    """Two blocks: where things lie, and the image's texture and tones."""
 
     shapes: Tensor
     textures: Tensor
+    levels: Tensor
+    saturations: Tensor
 
     def __init__(self, channels: int):
         super().__init__()
@@ -58,20 +60,43 @@ class _ImageFeatures(nn.Module):
         basis = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
         colours = basis if channels == 3 else torch.eye(channels)
         textures = torch.einsum("ac,bh,dw->abdchw", colours, basis, basis)
-        self.register_buffer("shapes", F.normalize(shapes, dim=(1, 2, 3)))
+        self.register_buffer("shapes", F.normalize(shapes.flatten(1)).view_as(shapes))
         self.register_buffer("textures", textures.flatten(0, 2).contiguous())
+        # Both are parts of an image's own range, so any normalisation will do.
+        levels = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95, 0.99])
+        saturations = torch.tensor([0.01, 0.03, 0.075, 0.15, 0.3, 0.5])
+        self.register_buffer("levels", levels.view(-1, 1, 1))
+        self.register_buffer("saturations", saturations.view(-1, 1, 1))
+
+    def _tones(self, x: Tensor) -> list[Tensor]:
+        """Histograms of brightness and saturation, and the look of the four edges."""
+        rows = x[:, :, ::2]
+        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
+        darkest = low.amin((2, 3), keepdim=True)
+        span = high.amax((2, 3), keepdim=True) - darkest
+        grey = x.mean(1, keepdim=True)
+        counts = [
+            (grey[:, :, ::2] - (darkest + span * self.levels)).sign_().relu_(),
+            (high - low - span * self.saturations).sign_().relu_(),
+        ]
+        found = [count.mean((2, 3)).sqrt().asin() for count in counts]
+        for edge in grey[:, :, 0], grey[:, :, -1], grey[..., 0], grey[..., -1]:
+            found += [edge.mean(2), 0.3 * (edge.diff().abs().mean(2) + 4e-3).log()]
+        return found
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        x = x.float().clone(memory_format=torch.channels_last)
-        cells = F.adaptive_avg_pool2d(F.conv2d(x, self.shapes, padding=1).relu(), 4)
-        energy = F.conv2d(x, self.textures).abs()
+        x = x.float()
+        tones = self._tones(x)
+        x = x.clone(memory_format=torch.channels_last)
+        cells = F.adaptive_avg_pool2d(F.conv2d(x, self.shapes, padding=1).relu_(), 4)
+        energy = F.conv2d(x, self.textures, stride=(2, 1)).abs_()
         texture = [
             0.5 * (cells.mean((2, 3)) + 1e-3).log(),
             0.5 * (energy.mean((2, 3)) + 1e-3).log(),
             0.25 * (energy.square().mean((2, 3)) + 1e-6).log(),
-            0.5 * (energy + 4e-3).log().mean((2, 3)),
+            0.5 * (energy + 4e-3).log_().mean((2, 3)),
         ]
-        return [cells.sqrt().flatten(1), torch.cat(texture, 1)]
+        return [cells.sqrt().flatten(1), torch.cat([*texture, *tones], 1)]
 
 
 class _VectorFeatures(nn.Module):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +24,19 @@ def scale_of(factors: tuple[Tensor, Tensor], like: Tensor) -> Tensor:
         return torch.sigmoid(factors[0] @ factors[1]).view(like.shape)
 
 
-def straight_through(mask: Tensor, scores: Tensor) -> Tensor:
-    """A Boolean ``mask`` as numbers whose gradient goes to ``scores``."""
-    return (scores - scores.detach()).add_(mask)
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, latent: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient
+
+
+def straight_through(value: Tensor, latent: Tensor) -> Tensor:
+    """``value``, with its gradient also going to ``latent`` unchanged."""
+    return _StraightThrough.apply(value, latent)
 
 
 def with_direction(name: str, weight: Tensor) -> Tensor:
@@ -45,6 +56,8 @@ class Layer:
     :ivar reuse: The frozen entries that the task sees, as a Boolean tensor.
     :ivar keep: The entries that the task trains, as a Boolean tensor.
     :ivar private: Whether the task trains a whole copy outside the ledger.
+    :ivar feedback: Whether pruned entries of ``parameter`` get the weight's gradient
+        too, so that they can earn their return.
     """
 
     def __init__(self, name: str, parameter: Tensor, values: Tensor, owner: Tensor):
@@ -52,7 +65,7 @@ class Layer:
         self.parameter = parameter
         self.values = values
         self.owner = owner
-        self.private = False
+        self.private = self.feedback = False
         self.factors: tuple[Tensor, Tensor] | None = None
         self.set_reuse(torch.zeros_like(owner, dtype=torch.bool))
         self.set_keep(self.free)
@@ -94,13 +107,30 @@ class Layer:
 
     def compose(self, reused: Tensor, gate: Tensor) -> Tensor:
         """The weight that the module computes with."""
+        parameter = self.parameter.detach() if self.feedback else self.parameter
         if self.reuses:
-            weight = torch.addcmul(reused, self.parameter, gate)
+            weight = torch.addcmul(reused, parameter, gate)
         elif self.keeps_all and gate is self.gate:
-            weight = self.parameter
+            weight = parameter
         else:
-            weight = self.parameter * gate
+            weight = parameter * gate
+        if self.feedback:
+            weight = straight_through(weight, self.parameter)
         return with_direction(self.name, weight)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One training step, as a gate sees it.
+
+    :param progress: The share of the time before pruning that has passed.
+    :param lr: The present learning rate of the user's first parameter group.
+    :param error: Gives the batch's share of wrong answers.
+    """
+
+    progress: float
+    lr: float
+    error: Callable[[], Tensor]
 
 
 class Gate(nn.Module):
@@ -128,15 +158,11 @@ class Gate(nn.Module):
         """A term to add to the loss."""
         return None
 
-    def step(self, layers: Mapping[str, Layer], progress: float, lr: float) -> None:
-        """Act on a batch's gradients, just before the user's optimizer does.
-
-        :param progress: The share of the time before pruning that has passed.
-        :param lr: The current learning rate of the user's first parameter group.
-        """
+    def step(self, layers: Mapping[str, Layer], step: Step) -> None:
+        """Act on a batch's gradients, just before the user's optimizer does."""
         if self.optimizer is not None:
             if self.follows_lr:
-                self.optimizer.param_groups[0]["lr"] = lr
+                self.optimizer.param_groups[0]["lr"] = step.lr
             self.optimizer.step()
             self.optimizer.zero_grad()
 

@@ -63,6 +63,19 @@ def in_mode(modules: list[nn.Module], training: bool) -> Iterator[None]:
             module.training = mode
 
 
+@contextmanager
+def averaging(norms: list[Any], batches: int) -> Iterator[None]:
+    """Raise the norms' momentum to that of a plain mean over ``batches``, if higher."""
+    before = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.momentum = norm.momentum and max(norm.momentum, 1 / batches)
+    try:
+        yield
+    finally:
+        for norm, momentum in zip(norms, before, strict=True):
+            norm.momentum = momentum
+
+
 def running_norms(module: nn.Module) -> list[nn.Module]:
     """The normalisation layers that keep running statistics."""
     return [m for m in module.modules() if getattr(m, "track_running_stats", False)]

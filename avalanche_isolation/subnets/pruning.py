@@ -24,6 +24,11 @@ def largest(scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
     return mask.view(scores.shape)
 
 
+def cubic(start: float, end: float, progress: float) -> float:
+    """A value that falls fast at first and reaches ``end`` at a progress of 1."""
+    return end + (start - end) * (1 - min(progress, 1)) ** 3
+
+
 def kept_counts(layers: Mapping[str, Layer]) -> dict[str, int]:
     """How many of the ledger's entries each layer would take now."""
     return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 
@@ -57,7 +57,7 @@ class TaskRecord:
         """Undo :meth:`to_dict`."""
         votes = [Vote(**v | {"cosines": tuple(v["cosines"])}) for v in data["votes"]]
         probes = [Probe(**probe) for probe in data["probes"]]
-        return cls(**data | {"votes": votes, "probes": probes})
+        return replace(cls(**data), votes=votes, probes=probes)
 
     def __str__(self) -> str:
         lines = [f"Subnetwork {self.subnetwork}, task label {self.label}"]

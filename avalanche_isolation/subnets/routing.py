@@ -21,8 +21,8 @@ _DEGREES = 10.0
 # For each feature block: the numbers that its axes may take, in half precision,
 # and its weight in the score. Together they keep a route under 100 kB.
 _AXIS_NUMBERS = (32_768, 12_288)
-_BLOCK_WEIGHTS = (1.0, 2.0)
-_CHUNK = 32  # Feature maps of this many images stay in the processor's cache.
+_BLOCK_WEIGHTS = (1.0, 3.0)
+_CHUNK = 16  # Feature maps of this many images stay in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _fit_component(features: Tensor, numbers: int) -> dict[str, Tensor]:
     variances, axes = torch.linalg.eigh(centred.T @ centred / count)
     variances, axes = variances.flip(0).clamp(min=0), axes.flip(1)
     # Few samples say little about the smallest variances, so the floor rises.
-    share = 1e-3 + 0.02 * min(dimensions / count, 4.0) ** 2
+    share = 2e-4 + 0.02 * min(dimensions / count, 4.0) ** 2
     floor = share * float(variances.mean()) or 1e-6
     rest = variances[rank:].sum() / max(dimensions - rank, 1)
     return {

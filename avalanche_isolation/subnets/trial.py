@@ -17,8 +17,9 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.draft import Draft
 from avalanche_isolation.subnets.layers import Layer
 from avalanche_isolation.subnets.modules import in_mode
-from avalanche_isolation.subnets.pruning import kept_counts, prune
+from avalanche_isolation.subnets.pruning import kept_counts
 from avalanche_isolation.subnets.records import TaskRecord
+from avalanche_isolation.subnets.views import shared_weights
 
 Batches = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
@@ -171,6 +172,11 @@ class Trial:
         """The lowest pruning rate that the budget allows."""
         return max(0.0, 1 - self.room / max(sum(kept_counts(self.layers).values()), 1))
 
+    def previous_weights(self) -> dict[str, Tensor]:
+        """The shared tensors as the newest finished subnetwork sees them, if any."""
+        bank = self._draft.bank
+        return shared_weights(bank, max(bank.subnetworks)) if bank.subnetworks else {}
+
     def _own(self) -> Draft:
         if not self._owns_draft:
             self._draft, self._owns_draft = self._draft.copy(), True
@@ -188,7 +194,7 @@ class Trial:
 
     def prune(self, rate: float) -> None:
         """Prune each layer's free weights by magnitude, within the budget."""
-        prune(self._own().layers, rate, self.room)
+        self._own().prune(rate, self._lesson.budget)
 
     def fit(
         self, epochs: float, watch: Callable[[dict[str, Tensor]], None] | None = None

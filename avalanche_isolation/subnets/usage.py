@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -51,7 +51,7 @@ class Usage:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Usage:
         """Undo :meth:`to_dict`."""
-        return cls(**data | {"tasks": tuple(TaskUsage(**t) for t in data["tasks"])})
+        return replace(cls(**data), tasks=tuple(TaskUsage(**t) for t in data["tasks"]))
 
     def __repr__(self) -> str:
         size = sum(self.layer_sizes.values())

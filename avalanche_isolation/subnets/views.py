@@ -23,7 +23,8 @@ CACHE_BYTES = 256 * 2**20
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-def _shared_weights(bank: Bank, index: int) -> dict[str, Tensor]:
+def shared_weights(bank: Bank, index: int) -> dict[str, Tensor]:
+    """The shared tensors as a subnetwork sees them."""
     subnetwork, weights = bank.subnetworks[index], {}
     for name, values in bank.ledger.values.items():
         owner = bank.ledger.owners[name]
@@ -75,7 +76,7 @@ def build_view(
     tensors = {name: tensor.clone() for name, tensor in state.items()}
     tensors |= {name: bank.initial[name] for name in layout.frozen}
     if index is not None:
-        tensors |= _shared_weights(bank, index)
+        tensors |= shared_weights(bank, index)
     view = clone(bank.skeleton, tensors)
     rows = len(tensors[layout.resized[0]]) if layout.resized else None
     mask_head(view.get_submodule(layout.head), classes, rows)

@@ -3,9 +3,12 @@
 from avalanche_isolation.training.plugins import (
     AdaptCLPlugin,
     GRAPAPlugin,
+    GRAPAPlusPlugin,
     IsolationPlugin,
+    RoutedAdaptCLPlugin,
 )
 from avalanche_isolation.training.supervised.base import IsolatingStrategy
+from avalanche_isolation.training.supervised.ours import GRAPAPlus, RoutedAdaptCL
 from avalanche_isolation.training.supervised.papers import GRAPA, AdaptCL
 from avalanche_isolation.training.supervised.peers import (
     H2,
@@ -22,9 +25,13 @@ __all__ = [
     "AdaptCL",
     "AdaptCLPlugin",
     "GRAPAPlugin",
+    "GRAPAPlus",
+    "GRAPAPlusPlugin",
     "GrowBrain",
     "IsolatedPackNet",
     "IsolatingStrategy",
     "IsolationPlugin",
     "PackNetStar",
+    "RoutedAdaptCL",
+    "RoutedAdaptCLPlugin",
 ]

@@ -51,7 +51,7 @@ class IsolationPlugin(SupervisedPlugin):
     :param allocation: Decides how many free weights it keeps.
     :param budget: The share of the shared weights that all tasks together may own.
     :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default
-        is a third.
+        is the allocation policy's share, usually a third.
     :ivar records: What was decided for each finished experience.
     """
 

@@ -22,7 +22,8 @@ _CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
 
 def with_route(bank: Bank, index: int, samples: Samples) -> Bank:
     """Give subnetwork ``index`` a route, fitted to its own experience alone."""
-    features, parts, targets, inputs = None, [], [], []
+    features, parts, inputs = None, [], []
+    targets: list[Tensor] = []
     for x, y in samples.first(_FIT_SAMPLES):
         kind = InputKind.of(x)
         features = features or make_features(kind).to(x.device)

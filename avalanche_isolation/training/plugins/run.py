@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,8 @@ from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets.core import Core
 from avalanche_isolation.subnets.draft import Draft
-from avalanche_isolation.subnets.pruning import kept_counts, prune
+from avalanche_isolation.subnets.layers import Step
+from avalanche_isolation.subnets.pruning import kept_counts
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.subnets.trial import Lesson, Trial, fit
@@ -35,7 +37,7 @@ _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
 class Run:
     """Takes a task through its phases: reuse, base, pruning, retraining, freezing.
 
-    :param epochs_after: The epochs after pruning, or ``None`` for a third of all.
+    :param epochs_after: The epochs after pruning, or ``None`` for the policy's share.
     """
 
     def __init__(
@@ -50,11 +52,10 @@ class Run:
         self.reuse, self.allocation = policies
         self.core: Core = strategy.model._core
         experience, epochs = strategy.experience, strategy.train_epochs
-        if not self.allocation.retrains:
-            epochs_after = 0
-        self.retrains = epochs_after != 0
+        share = self.allocation.retraining
+        self.retrains = share > 0 if epochs_after is None else epochs_after > 0
         if epochs_after is None:
-            epochs_after = max(epochs // 3, min(epochs - 1, 1))
+            epochs_after = min(max(int(epochs * share + 1e-9), share > 0), epochs - 1)
         self.epochs_after, self.base_epochs = epochs_after, epochs - epochs_after
         self.pruned = False
         self.steps = 0
@@ -103,6 +104,12 @@ class Run:
     def start(self) -> None:
         """Let the policies choose what to reuse and set up their gates."""
         layers = self.draft.layers
+        if self.draft.room(self.lesson.budget) < len(layers):
+            warnings.warn(
+                f"No weights are left for subnetwork {self.draft.index}, so it learns "
+                "by reuse alone. Forget a task or raise the budget to give it some.",
+                stacklevel=2,
+            )
         if self.draft.bank.ledger.owned:
             with self._trial("reuse") as trial:
                 masks = self.reuse.select(trial)
@@ -133,9 +140,15 @@ class Run:
             progress = min(
                 self.steps / (self.base_epochs * len(strategy.dataloader)), 1
             )
+            step = Step(progress, self.lesson.rates[0], self._error)
             with torch.no_grad():
                 for gate in self.draft.active_gates:
-                    gate.step(self.draft.layers, progress, self.lesson.rates[0])
+                    gate.step(self.draft.layers, step)
+
+    def _error(self) -> Tensor:
+        y = self.strategy.mb_y
+        y = y.argmax(1) if y.is_floating_point() else y
+        return (self.strategy.mb_output.argmax(1) != y).float().mean()
 
     def check_finite(self, *tensors: Tensor) -> None:
         """Stop if training has diverged."""
@@ -167,7 +180,7 @@ class Run:
         raise_any(
             check_number(f"{type(self.allocation).__name__}.choose", rate, "[0, 1]")
         )
-        prune(draft.layers, rate, draft.room(lesson.budget))
+        draft.prune(rate, lesson.budget)
         free = draft.bank.ledger.size - draft.bank.ledger.owned
         kept = sum(kept_counts(draft.layers).values())
         self.record.rate = max(rate, least) if rate else 1 - kept / max(free, 1)

@@ -1,0 +1,125 @@
+"""GRAPAPlus's allocation: prune while training, to a size that fits the task."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from avalanche_isolation._errors import check_count, raise_any
+from avalanche_isolation.allocation.base import AllocationPolicy
+from avalanche_isolation.allocation.tiny import TinyLayers
+from avalanche_isolation.subnets.layers import Gate, Layer, Step
+from avalanche_isolation.subnets.pruning import cubic, largest
+from avalanche_isolation.subnets.trial import Trial
+
+# Parts of the time before the masks are fixed.
+_MEASURES_FROM, _PRUNES_FROM, _PRUNES_UNTIL = 0.05, 0.125, 0.8
+_INTERVAL = 8  # Steps between two choices of the mask.
+_USUAL_ERROR = 0.35
+
+
+def _claim(error: float) -> float:
+    """The weight of a task's claim on the free capacity."""
+    return 0.4 + 2.6 * error
+
+
+def spread(free: Mapping[str, int], total: float, most: float) -> dict[str, int]:
+    """Divide ``total`` among layers as the roots of their free weights.
+
+    A small layer so stays denser than a large one, but gives up no more than the share
+    ``most`` of what it has free.
+    """
+    counts, left = {}, dict(free)
+    for name in sorted(free, key=free.__getitem__):
+        roots = sum(count**0.5 for count in left.values())
+        fair = total * left.pop(name) ** 0.5 / (roots or 1)
+        counts[name] = int(min(fair, max(free[name] * most, min(free[name], 1))))
+        total -= counts[name]
+    return counts
+
+
+class _PruningGate(Gate):
+    def __init__(self, policy: GradualPruning, trial: Trial):
+        super().__init__()
+        self.policy, self.index, self.room = policy, trial.subnetwork, trial.room
+        self.chance = 1 - 1 / len(trial.classes)
+        usual = policy._share(self.index, _USUAL_ERROR)
+        self.tiny = policy._tiny(trial, usual * self.room)
+        others = self.tiny.others(trial.layers)
+        self.free = {name: int(layer.keep.sum()) for name, layer in others.items()}
+        self.errors: list[Tensor] = []
+        self.targets: dict[str, int] | None = None
+        self.steps = 0
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        self.tiny.start(layers)
+        for name in self.free:
+            layers[name].feedback = True
+        if self.room < len(layers):
+            self._prune(layers, 1)
+
+    def _plan(self) -> dict[str, int]:
+        error = _USUAL_ERROR
+        if self.errors:
+            mean = float(sum(self.errors) / len(self.errors))
+            error = min(mean / self.chance, 1) if self.chance else 0
+        share = self.policy._share(self.index, error)
+        # An easy task must not spend its whole allowance on its tiny layers.
+        total = max(share * self.room - self.tiny.size, self.tiny.size)
+        return self.policy._spread(self.free, total, min(2 * share, 1))
+
+    def _prune(self, layers: Mapping[str, Layer], progress: float) -> None:
+        if self.targets is None:
+            self.targets = self._plan()
+        for name, target in self.targets.items():
+            if self.free[name]:
+                layer = layers[name]
+                count = round(cubic(self.free[name], target, progress))
+                layer.set_keep(largest(layer.parameter.abs(), count, layer.free))
+
+    def step(self, layers: Mapping[str, Layer], step: Step) -> None:
+        if step.progress >= _PRUNES_FROM:
+            if self.steps % _INTERVAL == 0:
+                span = _PRUNES_UNTIL - _PRUNES_FROM
+                self._prune(layers, (step.progress - _PRUNES_FROM) / span)
+            self.steps += 1
+        elif step.progress >= _MEASURES_FROM:
+            self.errors.append(step.error())
+
+    def settle(self, layers: Mapping[str, Layer]) -> None:
+        self._prune(layers, 1)
+        for layer in layers.values():
+            layer.feedback = False
+
+
+class GradualPruning(AllocationPolicy):
+    """Prunes by magnitude during training, to a share of the room that fits the task.
+
+    The share grows with the task's early training error, which costs nothing to read.
+    Pruned weights go on getting their gradient and may return. Tiny layers stay whole,
+    and small ones stay denser than large ones.
+
+    :param expected_tasks: The length of the stream, if it is known. The last task may
+        then take all that is left. Without it, room is always kept for more.
+    """
+
+    retraining = 1 / 9
+    needs_free_weights = False
+    _tiny = TinyLayers
+    _spread = staticmethod(spread)
+
+    def __init__(self, expected_tasks: int | None = None):
+        if expected_tasks is not None:
+            raise_any(check_count("expected_tasks", expected_tasks))
+        self.expected_tasks = expected_tasks
+
+    def _share(self, index: int, error: float) -> float:
+        """The share of the room for a task with this error, relative to chance."""
+        to_come = 2 + index / 4
+        if self.expected_tasks is not None and index < self.expected_tasks:
+            to_come = self.expected_tasks - index - 1
+        return _claim(error) / (_claim(error) + to_come * _claim(_USUAL_ERROR))
+
+    def gate(self, trial: Trial) -> Gate:
+        return _PruningGate(self, trial)

@@ -1,0 +1,73 @@
+"""GRAPAPlus's reuse: one learned bit for each frozen weight."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation.reuse.base import ReuseAll
+from avalanche_isolation.subnets.layers import Gate, Layer, Step, straight_through
+from avalanche_isolation.subnets.trial import Trial
+
+# Scores start within 1 of the boundary. Their peak learning rate is this over the root
+# of the number of steps, so that noise moves them equally far in a run of any length.
+_SPEED = 1.7
+# Many bits that flip at once, before the head has learned anything, kill hidden units.
+_WARM_UP = 0.2
+
+
+class _BitGate(Gate):
+    def __init__(self, starts: Mapping[str, Tensor], steps: int):
+        super().__init__()
+        self.scores = {name: nn.Parameter(start) for name, start in starts.items()}
+        self.registered = nn.ParameterList(self.scores.values())
+        self.peak = _SPEED / math.sqrt(steps)
+        # A score's gradient carries its weight as a factor, so it can be tiny.
+        self.optimizer = torch.optim.Adam(self.registered, eps=1e-12, fused=True)
+
+    def forward(
+        self, layer: Layer, reused: Tensor, keep: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if layer.name not in self.scores:
+            return reused, keep
+        scores = self.scores[layer.name]
+        bits = torch.gt(scores.detach(), 0, out=torch.empty_like(reused))
+        return reused * straight_through(bits, scores), keep
+
+    def step(self, layers: Mapping[str, Layer], step: Step) -> None:
+        assert self.optimizer is not None
+        shape = min(step.progress / _WARM_UP, 1) * (1 - step.progress)
+        self.optimizer.param_groups[0]["lr"] = self.peak * shape
+        super().step(layers, step)
+
+    def settle(self, layers: Mapping[str, Layer]) -> None:
+        for name, scores in self.scores.items():
+            layers[name].set_reuse(layers[name].reuse & (scores > 0))
+
+
+class LearnedReuse(ReuseAll):
+    """Learns for each frozen weight whether the task sees it.
+
+    A weight is visible while its score is positive. The gradient passes straight
+    through to the scores, which have an Adam of their own. They start from the
+    previous task's choice.
+    """
+
+    def _start(self, trial: Trial) -> Mapping[str, Tensor]:
+        """Which weights are visible at first."""
+        return {name: weight != 0 for name, weight in trial.previous_weights().items()}
+
+    def gate(self, trial: Trial) -> Gate | None:
+        names = [name for name, layer in trial.layers.items() if layer.reuses]
+        if not names:
+            return None
+        visible = self._start(trial)
+        starts = {
+            name: torch.rand_like(visible[name], dtype=torch.float32)
+            * (2 * visible[name] - 1)
+            for name in names
+        }
+        return _BitGate(starts, trial.steps * trial.epochs)
