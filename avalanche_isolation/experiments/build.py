@@ -26,6 +26,7 @@ _FROM_STREAM = {"num_classes", "in_channels", "image_size"}
 _FROM_RUNNER = {
     *("model", "optimizer", "criterion", "train_epochs", "train_mb_size"),
     *("eval_mb_size", "device", "plugins", "evaluator", "eval_every", "peval_mode"),
+    "precision",
 }
 
 
@@ -156,6 +157,10 @@ def _method_options(
         options.setdefault("shared_head", benchmark.info.scenario != "task")
     if "batch_statistics" in known:
         options["batch_statistics"] = cell.settings.batch_statistics
+    if cell.settings.precision != "fp32":
+        if "precision" not in known:
+            raise refusal("precision", "this method does not take it", "leave it out")
+        options["precision"] = cell.settings.precision
     if "criterion" in required:
         options["criterion"] = nn.CrossEntropyLoss()
     if entry.policy and policy:
@@ -174,7 +179,7 @@ def _build_optimizer(network: nn.Module, settings: Settings) -> torch.optim.Opti
         reason = f"{settings.optimizer} does not take it"
         raise refusal("momentum", reason, 'set it to 0, or optimizer = "sgd"')
     kind = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}[settings.optimizer]
-    return getattr(torch.optim, kind)(network.parameters(), **options)
+    return getattr(torch.optim, kind)(network.parameters(), fused=True, **options)
 
 
 def _unknown(

@@ -29,6 +29,7 @@ class Settings(BaseModel):
     momentum: float = Field(0.0, ge=0, lt=1)
     nesterov: bool = False
     weight_decay: float = Field(0.0, ge=0)
+    precision: Literal["fp32", "bf16"] = "fp32"
     train_limit: int | None = Field(None, ge=1)
     test_limit: int | None = Field(None, ge=1)
     evaluate_on: Literal["test", "validation"] = "test"

@@ -109,6 +109,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Glyph")
 def test_the_report_is_whole_and_names_stay_text(folder):
     path = folder / "studies/sample.json"

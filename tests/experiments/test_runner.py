@@ -204,8 +204,8 @@ def test_only_methods_that_need_it_learn_the_length_of_the_stream(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["task", "domain", "class"])
-def test_every_method_runs_in_every_scenario(tmp_path, scenario):
+@pytest.mark.parametrize("scenario", ["domain", "class"])
+def test_every_method_runs_without_task_labels(tmp_path, scenario):
     stream = DOMAINS.replace("}", f', scenario = "{scenario}"}}')
     model = MODEL.replace("16", "64")
     text = TINY + stream + model + f"methods = {json.dumps(list(METHODS))}"

@@ -55,7 +55,7 @@ def plot_accuracy_against_bytes(
     sizes = [size / 1e3 for size, _ in points.values()]
     means, sds = np.array([_mean_and_sd(seeds) for _, seeds in points.values()]).T
     names = [style.short(method, 36) for method in points]
-    widths = [0.04 + 0.0095 * len(name) for name in names]  # As shares of the axis.
+    widths = [0.055 + 0.0095 * len(name) for name in names]  # As shares of the axis.
     span = max(np.log(max(sizes) / min(sizes)), 0.3) / (0.92 - max(widths))
     left = min(sizes) * np.exp(-0.06 * span)
     axes.set(xscale="log", xlim=(left, left * np.exp(span)))

@@ -30,18 +30,18 @@ class Baseline(WholeBatches, Naive):
     """Avalanche's ``Naive``, loading and optimizing as the isolation methods do."""
 
     def __init__(self, **kwargs: Any):
-        defaults = {"train_mb_size": 64, "train_epochs": 9, "eval_mb_size": 256}
-        super().__init__(**defaults | kwargs)
+        kwargs = {"train_mb_size": 64, "train_epochs": 9, "eval_mb_size": 256, **kwargs}
+        super().__init__(**kwargs)
 
     @property
     def told_experience(self) -> bool:
         """Whether a test sample comes with its experience, on any kind of stream."""
         return isinstance(self.model, PerTask) and self.model.by_experience
 
-    def forward(self) -> Tensor:
+    def _logits(self) -> Tensor:
         if self.told_experience:
             return self.model(self.mb_x, self.experience.logging().current_experience)
-        return super().forward()
+        return super()._logits()
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         # Momentum left by one task would only disturb the next.
