@@ -116,7 +116,7 @@ class GradualPruning(AllocationPolicy):
 
     def _share(self, index: int, error: float) -> float:
         """The share of the room for a task with this error, relative to chance."""
-        to_come = 2 + index / 4
+        to_come = 1.5 + index / 4
         if self.expected_tasks is not None and index < self.expected_tasks:
             to_come = self.expected_tasks - index - 1
         return _claim(error) / (_claim(error) + to_come * _claim(_USUAL_ERROR))

@@ -68,7 +68,9 @@ class ThresholdGate(Gate):
         mask = self.mask(layer)
         return reused, mask if layer.keeps_all else mask * keep
 
-    def penalty(self) -> Tensor:
+    def penalty(self) -> Tensor | None:
+        if not self.alpha:
+            return None
         joined = torch.cat([t.flatten() for t in self.thresholds.values()])
         return self.alpha * joined.neg().exp().sum()
 
@@ -102,11 +104,7 @@ class Thresholds(AllocationPolicy):
         raise_any(check_alpha(alpha))
         self.alpha = alpha
 
-    def _alpha(self, trial: Trial) -> float:
-        return (
-            10 / (trial.samples * trial.epochs) if self.alpha == "auto" else self.alpha
-        )
-
     def gate(self, trial: Trial) -> Gate:
+        auto = 10 / (trial.samples * trial.epochs)
         kind = _FromZero if trial.subnetwork else ThresholdGate
-        return kind(trial, self._alpha(trial))
+        return kind(trial, auto if self.alpha == "auto" else self.alpha)

@@ -94,7 +94,7 @@ class Core:
             return [draft.index]
         if finished:
             return list(finished)
-        if views.labels and not (self.evaluating or training):
+        if views.labels and not self.evaluating and draft is None:
             warnings.warn(
                 f"No subnetwork has the task label {label}, so an untrained head "
                 f"answers. The trained labels are {sorted(views.labels)}.",

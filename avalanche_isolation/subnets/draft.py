@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -138,6 +138,20 @@ class Draft:
         """Prune each layer's free weights by magnitude, within the budget."""
         prune(self.layers, rate, self.room(budget))
         self._batches = 0
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Tensor]) -> None:
+        """Measure the norms' running statistics again, under the final weights.
+
+        Running ones lag a few steps. A channel that pruning has emptied has no
+        variance, so it would magnify even that lag of its bias several hundred times.
+        """
+        if self._norms and not self._fixed:
+            weights = self.weights()
+            for count, x in enumerate(batches, 1):
+                self._batches = _YOUNG_BATCHES  # Only the mean below applies.
+                with averaging(self._norms, count):
+                    self(x, weights)
 
     def add_gate(self, gate: Gate | None) -> None:
         """Let ``gate`` act on every later call, until :meth:`settle`."""

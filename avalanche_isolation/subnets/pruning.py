@@ -5,10 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from avalanche_isolation.subnets.layers import Layer
+
+
+def kth_largest(values: Tensor, count: int) -> Tensor:
+    """The smallest of the ``count`` largest of a flat tensor's values."""
+    place = len(values) - count
+    if values.device.type != "cpu":
+        return values.kthvalue(place + 1).values
+    # NumPy's selection is several times faster than torch's on a CPU.
+    return torch.as_tensor(np.partition(values.detach().float().numpy(), place)[place])
 
 
 def largest(scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
@@ -18,7 +28,7 @@ def largest(scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
         flat = flat.masked_fill(~among.flatten(), -math.inf)
     mask = torch.zeros_like(flat, dtype=torch.bool)
     if count > 0:
-        edge = flat.kthvalue(len(flat) - count + 1).values
+        edge = kth_largest(flat, count)
         mask = flat > edge
         mask[(flat == edge).nonzero()[: count - int(mask.sum()), 0]] = True
     return mask.view(scores.shape)

@@ -45,6 +45,7 @@ class Lesson:
     optimizer: Optimizer
     groups: list[list[str]]
     rates: list[float]
+    bf16: bool
     budget: float
     record: TaskRecord
 
@@ -106,7 +107,12 @@ def _backward(
         for weight in weights.values():
             if weight.requires_grad:
                 weight.retain_grad()
-    lesson.loss(draft(x, weights), y).backward()
+    if lesson.bf16:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            logits = draft(x, weights).float()
+    else:
+        logits = draft(x, weights)
+    lesson.loss(logits, y).backward()
     lesson.record.extra_steps += 1
     if sums is not None:
         for name, weight in weights.items():

@@ -1,18 +1,40 @@
-"""Loading whole batches where a dataset allows it."""
+"""The training loop that all strategies here share: whole batches, and precision."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor
 
+from avalanche_isolation._errors import refusal
 from avalanche_isolation.benchmarks.loading import batch_loader
 
 _OPTIONS = ("num_workers", "pin_memory", "persistent_workers")
 
 
 class WholeBatches(SupervisedTemplate):
-    """Slices batches out of this package's streams; other data loads as usual."""
+    """Slices batches out of this package's streams; other data loads as usual.
+
+    :param precision: ``"bf16"`` trains under autocast. Weights and evaluation keep
+        the network's own type.
+    """
+
+    def __init__(self, *, precision: Literal["fp32", "bf16"] = "fp32", **kwargs: Any):
+        if precision not in ("fp32", "bf16"):
+            raise refusal("precision", f"{precision!r} is unknown", "give fp32 or bf16")
+        super().__init__(**kwargs)
+        self.precision = precision
+
+    def _logits(self) -> Tensor:
+        return super().forward()
+
+    def forward(self) -> Tensor:
+        if self.precision == "fp32" or not self.is_training:
+            return self._logits()
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return self._logits().float()
 
     def _slices(
         self, size: int, shuffle: bool, given: dict[str, Any], *more: str

@@ -52,7 +52,7 @@ class RoutedAdaptCLPlugin(IsolationPlugin):
 
     The model's router chooses the view, so no task label is needed and no view changes.
 
-    :param alpha: The weight of the sparsity loss. ``"auto"`` steers it so that domain
+    :param alpha: The weight of the sparsity loss. ``"auto"`` pushes just so that domain
         ``i`` keeps about ``1 / (i + 3)`` of the free weights.
     """
 

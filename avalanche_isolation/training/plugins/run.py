@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from avalanche_isolation.training.plugins.data import (
 )
 from avalanche_isolation.training.plugins.routes import with_route
 
+_CALIBRATION_BATCHES = 16
 _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
 
 
@@ -92,6 +94,7 @@ class Run:
                 [names[id(p)] for p in g["params"] if id(p) in names] for g in groups
             ],
             rates=[group["lr"] for group in groups],
+            bf16=getattr(strategy, "precision", None) == "bf16",
             budget=budget,
             record=self.record,
         )
@@ -204,6 +207,9 @@ class Run:
                     epochs = self.epochs_after or self.lesson.epochs / 3
                     fit(draft, self.lesson, epochs, rates=self.first_rates)
         self.check_finite(*draft.module.parameters())
+        with self._trial("calibration") as trial:
+            batches = (x for x, _ in trial.batches() if len(x) > 1)
+            draft.calibrate(itertools.islice(batches, _CALIBRATION_BATCHES))
         for place, policy in enumerate((self.allocation, self.reuse)):
             with self._trial("finish", place) as trial:
                 policy.finish(trial)
