@@ -17,7 +17,7 @@ def sample_complexity(inputs: Tensor) -> float:
 
     The effective rank is the exponential of the singular values' entropy.
     """
-    centred = (inputs - inputs.mean(0)).double().cpu()
+    centred = (inputs - inputs.mean(0)).cpu().double()
     values = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
     if not values.sum() > 0:
         return 0.0

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -155,6 +157,7 @@ class IsolatedModel(MultiTaskModule):
             if len(among) > 1:
                 return export_routed(bank)
             task = among[0]
+        task = operator.index(task)
         return relabel(export_subnetwork(bank, task), bank.get(task).label)
 
     def forget(self, task: int, *, dry_run: bool = False) -> Released:
@@ -166,7 +169,10 @@ class IsolatedModel(MultiTaskModule):
         :param task: A subnetwork id.
         :param dry_run: Only report what would happen.
         """
-        core = self._core
+        core, task = self._core, operator.index(task)
+        if core.draft is not None and not dry_run:
+            remedy = "forget between calls of train, once that experience is finished"
+            raise refusal("forget", "an experience is in training", remedy)
         before = core.bank
         after = before.without(task)
         if not dry_run:
@@ -176,6 +182,12 @@ class IsolatedModel(MultiTaskModule):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the finished tasks to one safetensors file, atomically."""
+        if self._core.draft is not None:
+            warnings.warn(
+                "The experience in training is not finished, so the file lacks it. "
+                "Save after train returns, or in a plugin's after_training.",
+                stacklevel=2,
+            )
         storage.write(path, state.model_tree(self._core))
 
     @classmethod

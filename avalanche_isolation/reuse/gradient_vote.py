@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ class GradientVote(ReusePolicy):
         )
 
     def _cosines(self, layer: Layer, gradient: Tensor, owners: int) -> Tensor:
-        old, new = self._stored_for(layer).double(), gradient.double()
+        old, new = self._stored_for(layer).cpu().double(), gradient.cpu().double()
         dot, old_size, new_size = (
             sum_by_owner(layer, product, owners)
             for product in (old * new, old * old, new * new)
@@ -54,6 +55,12 @@ class GradientVote(ReusePolicy):
         return (dot / (old_size.sqrt() * new_size.sqrt())).nan_to_num(0, 0, 0)
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
+        if not self._stored:
+            warnings.warn(
+                "The older tasks' gradients are not stored, so every vote is no. To go "
+                "on with a saved GRAPA run, use strategy.save and strategy.restore.",
+                stacklevel=2,
+            )
         owners = trial.subnetwork
         history: dict[str, list[Tensor]] = {name: [] for name in trial.layers}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.bank import Bank, Sharing
 from avalanche_isolation.subnets.draft import Draft
-from avalanche_isolation.subnets.heads import ABSENT
+from avalanche_isolation.subnets.heads import ABSENT, resize_head
 from avalanche_isolation.subnets.layout import analyse
 from avalanche_isolation.subnets.modules import named_tensors, overwrite
+from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.views import Views
 
 _UNSEEN = -1  # In place of an id, for a label that no subnetwork has.
@@ -37,6 +39,7 @@ class Core:
     """The state of an isolated model, apart from what Avalanche needs of it.
 
     :ivar draft: The task in training, if there is one.
+    :ivar thread: The thread that trains it. Others get finished subnetworks only.
     :ivar pinned: Let the draft answer in evaluation, though its label is shared.
     :ivar evaluating: Avalanche is evaluating, where unseen labels are expected.
     :ivar batch: The strategy's inputs and labels, for calls that drop the labels.
@@ -56,6 +59,7 @@ class Core:
         self.views = Views(Bank.open(module, layout, Sharing(), torch.initial_seed()))
         self.untouched = True  # The module still holds the user's values.
         self.draft: Draft | None = None
+        self.thread = 0
         self.pinned = False
         self.evaluating = False
         self.batch: tuple[Tensor, Tensor] | None = None
@@ -69,22 +73,36 @@ class Core:
     def bank(self, bank: Bank) -> None:
         self.views = Views(bank)
 
+    def begin(self, label: int, classes: list[int]) -> Draft:
+        """Start a task on this thread."""
+        self.untouched, self.thread = False, threading.get_ident()
+        self.views = Views(self.bank)  # Training needs the cache's memory.
+        self.draft = Draft(self.module, self.bank, label, classes)
+        return self.draft
+
     def rest(self) -> None:
         """End any training, and reset the scratch module to the initial values.
 
         Nothing of a failed or forgotten task then lingers in a ``state_dict``.
         """
         self.draft, self.pinned, self.batch = None, False, None
-        if not self.untouched:
-            bank, present = self.bank, named_tensors(self.module)
-            state = {**bank.ledger.values, **bank.initial}
-            for name in bank.layout.resized:
-                state[name] = torch.zeros_like(present[name])
-            overwrite(self.module, state)
+        if self.untouched:
+            return
+        bank, present = self.bank, named_tensors(self.module)
+        state = {**bank.ledger.values, **bank.initial}
+        if bank.next_id:
+            state |= {n: torch.zeros_like(present[n]) for n in bank.layout.resized}
+        elif bank.layout.resized:  # The user gets the network back as it was.
+            with seeded("head"):
+                head = self.module.get_submodule(bank.layout.head)
+                resize_head(head, len(state[bank.layout.resized[0]]))
+        overwrite(self.module, state)
+        self.untouched = not bank.next_id
 
     def candidates(self, label: int | None, training: bool) -> list[int]:
         """The subnetworks that may answer a label, or any label for ``None``."""
-        views, draft = self.views, self.draft
+        views = self.views
+        draft = self.draft if self.thread == threading.get_ident() else None
         if views.bank.sharing.head:  # One network answers everything.
             newest = max(views.bank.subnetworks, default=_UNSEEN)
             return [newest if draft is None else draft.index]

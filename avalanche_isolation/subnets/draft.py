@@ -132,7 +132,13 @@ class Draft:
             averaging(self._norms if young else [], self._batches),
         ):
             arguments = (x, *layout.arguments)
-            return functional_call(self.module, swaps, arguments, tie_weights=False)
+            logits = functional_call(self.module, swaps, arguments, tie_weights=False)
+        # The module may have scaled the bias that marks absent classes for the loss.
+        return (
+            logits.masked_fill(bias < heads.ABSENT / 2, heads.ABSENT)
+            if self._masked
+            else logits
+        )
 
     def prune(self, rate: float, budget: float) -> None:
         """Prune each layer's free weights by magnitude, within the budget."""

@@ -70,6 +70,22 @@ def _head_problems(twin: nn.Module, bank: Bank, x: Tensor, width: int) -> list[P
     return []
 
 
+@torch.no_grad()
+def _mask_problems(
+    twin: nn.Module, bank: Bank, x: Tensor, draft: Draft
+) -> list[Problem]:
+    """Check that the head's bias can silence the classes that the task lacks."""
+    layout = bank.layout
+    before = twin.eval()(x, *layout.arguments)
+    absent = [c for c in range(before.shape[1]) if c not in draft.classes]
+    heads.mask_head(twin.get_submodule(layout.head), draft.classes, None)
+    if not absent or not torch.equal(twin(x, *layout.arguments), before):
+        return []
+    reason = f"it ignores its bias, which has to silence classes such as {absent[0]}"
+    remedy = "add self.bias in its forward, or number each task's classes from 0"
+    return [Problem(layout.head, reason, remedy)]
+
+
 def _leak_problems(module: nn.Module, output: Tensor) -> list[Problem]:
     """Find parameters of the original that a copy computes with."""
     trained = {n: p for n, p in module.named_parameters() if p.requires_grad}
@@ -125,4 +141,8 @@ def batch_problems(
     if not output.isfinite().all():
         reason = "its output is NaN or infinite before any training"
         return [Problem("model", reason, "check its initial weights")]
-    return _leak_problems(module, output) or _bypass_problems(draft, x)
+    return (
+        _leak_problems(module, output)
+        or _mask_problems(clone(twin), bank, x, draft)
+        or _bypass_problems(draft, x)
+    )

@@ -43,7 +43,7 @@ class Route:
 
 
 def _fit_component(features: Tensor, numbers: int) -> dict[str, Tensor]:
-    features = features.double()
+    features = features.cpu().double()
     count, dimensions = features.shape
     rank = min(dimensions, numbers // dimensions)
     centred = features - features.mean(0)
@@ -69,7 +69,7 @@ def fit_route(kind: InputKind, blocks: Sequence[Tensor], y: Tensor) -> Route:
         groups = [y == value for value in classes]
     fitted = []
     for block, numbers in zip(blocks, _AXIS_NUMBERS, strict=False):
-        parts = [_fit_component(block[g].cpu(), numbers // len(groups)) for g in groups]
+        parts = [_fit_component(block[g], numbers // len(groups)) for g in groups]
         fitted.append({k: torch.stack([part[k] for part in parts]) for k in parts[0]})
     return Route(kind, fitted)
 

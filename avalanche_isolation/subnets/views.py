@@ -56,11 +56,13 @@ def private_state(bank: Bank, index: int | None) -> dict[str, Tensor]:
 @torch.inference_mode(False)
 @torch.no_grad()
 def build_view(
-    bank: Bank, index: int | None, *, trained_head: bool = True
+    bank: Bank, index: int | None, *, trained_head: bool = True, alone: bool = False
 ) -> nn.Module:
     """Build the module of a subnetwork, or the untrained network for ``None``.
 
     It shares the user's frozen parameters with the bank, and nothing else.
+
+    :param alone: It is for single samples, which have no batch statistics.
     """
     layout = bank.layout
     state = private_state(bank, index)
@@ -80,7 +82,7 @@ def build_view(
     view = clone(bank.skeleton, tensors)
     rows = len(tensors[layout.resized[0]]) if layout.resized else None
     mask_head(view.get_submodule(layout.head), classes, rows)
-    if bank.sharing.batch_statistics:
+    if bank.sharing.batch_statistics and not alone:
         for norm in cast(list[Any], running_norms(view)):
             norm.track_running_stats = False
             norm.running_mean = norm.running_var = None
@@ -123,12 +125,14 @@ class Views:
         """
         bank = self.bank
         body = max(bank.subnetworks, default=None) if index is None else index
+        alone = bank.sharing.batch_statistics and len(x) == 1
         view = self._cached(
-            index, lambda: build_view(bank, body, trained_head=index is not None)
+            (index, alone),
+            lambda: build_view(bank, body, trained_head=index is not None, alone=alone),
         )
         return view(x, *bank.layout.arguments)
 
     def router(self, indices: Sequence[int], device: torch.device) -> Router:
         """The router that chooses among these subnetworks."""
         routes = [cast(Route, self.bank.subnetworks[i].route) for i in indices]
-        return self._cached((*indices, device), lambda: Router(routes).to(device))
+        return self._cached((device, *indices), lambda: Router(routes).to(device))

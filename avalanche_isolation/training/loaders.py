@@ -51,6 +51,7 @@ class WholeBatches(SupervisedTemplate):
     def make_train_dataloader(self, **kwargs: Any) -> None:
         if not self._slices(self.train_mb_size, True, kwargs, "drop_last"):
             super().make_train_dataloader(**kwargs)
+        self._train_loader = self.dataloader  # To tell if a plugin replaces it.
 
     def make_eval_dataloader(self, **kwargs: Any) -> None:
         if not self._slices(self.eval_mb_size, False, kwargs):

@@ -86,7 +86,7 @@ def test_frozen_parameters_stay_frozen_and_shared(tmp_path):
         assert torch.equal(model.export(1)[0].weight, weight)
         assert not model.module[0].weight.requires_grad
     net[0].requires_grad_(True)
-    with pytest.raises(IsolationError, match=r"0\.weight: it was frozen"):
+    with pytest.raises(IsolationError, match=r"0\.weight: it was unfrozen"):
         strategy.train(benchmark.train_stream[0])
 
 

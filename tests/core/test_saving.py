@@ -78,6 +78,11 @@ def test_the_file_keeps_class_names_and_preprocessing(tmp_path):
     assert storage.read_usage(tmp_path / "model") == loaded.usage()
 
 
+def test_the_file_has_the_permissions_of_any_other(saved):
+    saved[1].with_name("other").touch()
+    assert saved[1].stat().st_mode == saved[1].with_name("other").stat().st_mode
+
+
 def newer(source, target):
     with safe_open(source, "pt") as file:
         save_file(load_file(source), target, file.metadata() | {"version": "2"})

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from avalanche.training.plugins import (
+    AGEMPlugin,
     EWCPlugin,
+    GEMPlugin,
     MASPlugin,
     RWalkPlugin,
     SynapticIntelligencePlugin,
@@ -21,7 +23,14 @@ from avalanche_isolation.subnets.ledger import MAX_SUBNETWORKS
 from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.training.plugins.data import classes_of, labels_of
 
-_ANCHORING = (EWCPlugin, MASPlugin, RWalkPlugin, SynapticIntelligencePlugin)
+_ANCHORING = (
+    AGEMPlugin,
+    GEMPlugin,
+    EWCPlugin,
+    MASPlugin,
+    RWalkPlugin,
+    SynapticIntelligencePlugin,
+)
 
 
 def setup_problems(
@@ -88,9 +97,10 @@ def _change_problems(core: Core) -> list[Problem]:
     found = [
         Problem(name, "it was added or removed", remedy) for name in sorted(changed)
     ]
-    for name, tensor in tensors.items():
-        if name in layout.frozen and tensor.requires_grad:
-            found.append(Problem(name, "it was frozen, and every task uses it", remedy))
+    for name, parameter in core.module.named_parameters():
+        if name not in changed and parameter.requires_grad == (name in layout.frozen):
+            now = "unfrozen" if parameter.requires_grad else "frozen"
+            found.append(Problem(name, f"it was {now} after the first task", remedy))
     return found
 
 
@@ -104,6 +114,11 @@ def budget_problems(core: Core, budget: float) -> list[Problem]:
     remedy = (
         f"{more}forget a task, prune harder, or use GRAPAPlus, which can only reuse"
     )
+    if bank.sharing.one_view:
+        remedy = (
+            "start again with a higher alpha or expected_tasks, or use RoutedAdaptCL"
+        )
+        return [Problem("capacity", reason, remedy)]
     return [Problem(f"budget={budget:g}", reason, remedy)]
 
 

@@ -82,6 +82,7 @@ class IsolationPlugin(SupervisedPlugin):
         self._run: Run | None = None
         self._undo: dict[str, Any] | None = None
         self._random: dict[str, Any] | None = None
+        self._frozen_count = 0  # What the clock will say once it has been told.
         self._position: int | None = None
 
     def _core(self, strategy: Any) -> Core:
@@ -116,15 +117,26 @@ class IsolationPlugin(SupervisedPlugin):
                 *(r for r in self.records if r is not run.record),
                 run.record,
             ]
+            self._frozen_count = strategy.clock.train_exp_counter + 1
         elif undo is not None:
             self._set_state(strategy, undo)
         self._run = self._split = self._undo = None
         strategy.model._lacks_plugin = core.evaluating = False
         core.rest()
 
+    def _recover(self, strategy: Any) -> None:
+        """Clean up after a failure, which may have come after the task was frozen."""
+        self._close(strategy)
+        clock = strategy.clock
+        clock.train_exp_counter = max(clock.train_exp_counter, self._frozen_count)
+        self._frozen_count = 0
+
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
-        if self._undo is not None:  # The last experience failed.
-            self._close(strategy)
+        if self._undo is not None or self._frozen_count:
+            self._recover(strategy)
+
+    def after_training(self, strategy: Any, **kwargs: Any) -> None:
+        self._frozen_count = 0
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         core, experience = self._core(strategy), strategy.experience
@@ -142,7 +154,8 @@ class IsolationPlugin(SupervisedPlugin):
 
     def _preflight(self, core: Core, x: Tensor, classes: list[int]) -> None:
         bank = core.bank
-        if core.untouched or (not bank.next_id and bank.sharing != self._sharing):
+        if not bank.next_id:
+            core.rest()  # A loaded model without tasks becomes an untouched one.
             # The user may have loaded or frozen weights since wrapping.
             arguments = bank.layout.arguments
             head = core.head or preflight.last_layer(core.module, x, arguments)

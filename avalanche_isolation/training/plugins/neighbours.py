@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
 from avalanche.core import BasePlugin
 from avalanche.training.plugins import (
     EarlyStoppingPlugin,
@@ -77,6 +78,9 @@ def train_on(strategy: Any, dataset: Any, arguments: dict[str, Any]) -> None:
     A loader that an unknown plugin put in place stays, with the data that it has.
     """
     before = strategy.adapted_dataset, strategy.dataloader
+    made = getattr(strategy, "_train_loader", before[1])
+    if made is not before[1] and not isinstance(before[1], ReplayDataLoader):
+        return
     strategy.adapted_dataset = dataset
     strategy.make_train_dataloader(**arguments)
     for plugin in _of_kind(strategy, ReplayPlugin):

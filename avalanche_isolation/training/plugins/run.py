@@ -17,7 +17,6 @@ from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets.core import Core
-from avalanche_isolation.subnets.draft import Draft
 from avalanche_isolation.subnets.layers import Step
 from avalanche_isolation.subnets.pruning import kept_counts
 from avalanche_isolation.subnets.randomness import seeded
@@ -62,14 +61,12 @@ class Run:
         self.pruned = False
         self.steps = 0
 
-        self.core.untouched = False
-        label, classes = labels_of(experience)[0], classes_of(experience)
-        self.draft = Draft(self.core.module, self.core.bank, label, classes)
-        self.core.draft, self.core.bank = self.draft, self.core.bank  # Drops the cache.
+        label = labels_of(experience)[0]
+        self.draft = self.core.begin(label, classes_of(experience))
         strategy.make_optimizer(reset_optimizer_state=True)  # It takes the new head.
         self.record = TaskRecord(self.draft.index, label)
         self.lesson = self._lesson(budget)
-        self.first_rates = list(self.lesson.rates)
+        self.peak_rates = list(self.lesson.rates)
 
     def _samples(self, dataset: Any, least: int = 1) -> Samples:
         size = max(self.strategy.train_mb_size, least)
@@ -93,7 +90,8 @@ class Run:
             groups=[
                 [names[id(p)] for p in g["params"] if id(p) in names] for g in groups
             ],
-            rates=[group["lr"] for group in groups],
+            # A warm-up starts near 0, where a vote would learn nothing.
+            rates=[max(g["lr"], g.get("initial_lr", 0)) for g in groups],
             bf16=getattr(strategy, "precision", None) == "bf16",
             budget=budget,
             record=self.record,
@@ -136,6 +134,8 @@ class Run:
         """Follow one batch, whose gradients are ready."""
         strategy = self.strategy
         self.lesson.rates = [group["lr"] for group in strategy.optimizer.param_groups]
+        self.peak_rates = list(map(max, self.peak_rates, self.lesson.rates))
+        self._check_draft()
         if self.steps % _LOSS_CHECK_STEPS == 0:
             self.check_finite(strategy.loss)
         self.steps += 1
@@ -148,6 +148,12 @@ class Run:
                 for gate in self.draft.active_gates:
                     gate.step(self.draft.layers, step)
 
+    def _check_draft(self) -> None:
+        if self.core.draft is not self.draft:
+            reason = "it was converted or loaded while an experience was in training"
+            remedy = "do that between calls of train, and train this experience again"
+            raise refusal("model", reason, remedy)
+
     def _error(self) -> Tensor:
         y = self.strategy.mb_y
         y = y.argmax(1) if y.is_floating_point() else y
@@ -156,7 +162,7 @@ class Run:
     def check_finite(self, *tensors: Tensor) -> None:
         """Stop if training has diverged."""
         if not all(math.isfinite(tensor.detach().float().sum()) for tensor in tensors):
-            rates = ", ".join(f"{float(rate):g}" for rate in self.first_rates)
+            rates = ", ".join(f"{float(rate):g}" for rate in self.peak_rates)
             alpha = " or alpha" if hasattr(self.allocation, "alpha") else ""
             raise refusal(
                 f"subnetwork {self.draft.index}",
@@ -200,12 +206,13 @@ class Run:
     def finish(self) -> None:
         """Freeze the task. Until the last line, the model does not change."""
         draft, experience = self.draft, self.strategy.experience
+        self._check_draft()
         if not self.pruned:  # Training stopped early, or has no epochs after pruning.
             self.prune()
             if self.retrains:
                 with self._trial("retrain"):
                     epochs = self.epochs_after or self.lesson.epochs / 3
-                    fit(draft, self.lesson, epochs, rates=self.first_rates)
+                    fit(draft, self.lesson, epochs, rates=self.peak_rates)
         self.check_finite(*draft.module.parameters())
         with self._trial("calibration") as trial:
             batches = (x for x, _ in trial.batches() if len(x) > 1)

@@ -104,7 +104,7 @@ class IsolatingStrategy(WholeBatches):
         try:
             return super().train(experiences, eval_streams, **kwargs)
         except BaseException:
-            self._isolation._close(self)
+            self._isolation._recover(self)
             self._train_cleanup()
             raise
 

@@ -1,0 +1,1 @@
+"""A package, so that it hides the `tests` that Avalanche installs."""
