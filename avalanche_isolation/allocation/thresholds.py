@@ -46,7 +46,7 @@ def check_alpha(alpha: object) -> list[Problem]:
 class ThresholdGate(Gate):
     r"""Keeps a free weight while :math:`|W| \ge t`; adds :math:`\alpha \sum e^{-t}`."""
 
-    follows_lr = True
+    lr_factor = 1.0
 
     def __init__(self, trial: Trial, alpha: float):
         super().__init__()
@@ -94,8 +94,11 @@ class Thresholds(AllocationPolicy):
     learning rate, without weight decay. After the first experience, the free weights
     start at 0.
 
+    The method is made for SGD. Adam and its kin move a threshold as fast as the weights
+    that it should let grow, so under them it gets a tenth of the learning rate.
+
     :param alpha: The weight of the sparsity loss. ``"auto"`` is 10 divided by the
-        experience's samples times its epochs.
+        experience's samples times its epochs under SGD, and six times that otherwise.
     """
 
     retraining = 0.0
@@ -105,6 +108,9 @@ class Thresholds(AllocationPolicy):
         self.alpha = alpha
 
     def gate(self, trial: Trial) -> Gate:
-        auto = 10 / (trial.samples * trial.epochs)
-        kind = _FromZero if trial.subnetwork else ThresholdGate
-        return kind(trial, auto if self.alpha == "auto" else self.alpha)
+        gate = (_FromZero if trial.subnetwork else ThresholdGate)(trial, 0.0)
+        adaptive = not isinstance(gate.optimizer, torch.optim.SGD)
+        auto = (60 if adaptive else 10) / (trial.samples * trial.epochs)
+        gate.alpha = auto if self.alpha == "auto" else self.alpha
+        gate.lr_factor = 0.1 if adaptive else 1.0
+        return gate

@@ -17,7 +17,7 @@ from avalanche_isolation.subnets.trial import Trial
 
 
 class _ScoreGate(Gate):
-    follows_lr = True
+    lr_factor = 1.0
 
     def __init__(self, trial: Trial, scores: Mapping[str, Tensor], rate: float):
         super().__init__()

@@ -139,11 +139,12 @@ class Gate(nn.Module):
     Every method has a default that does nothing. A gate with parameters sets
     ``optimizer``; the user's optimizer never holds them.
 
-    :cvar follows_lr: Give ``optimizer`` the user's learning rate at every step.
+    :ivar lr_factor: If set, ``optimizer`` gets this multiple of the user's learning
+        rate at every step.
     """
 
     optimizer: torch.optim.Optimizer | None = None
-    follows_lr = False
+    lr_factor: float | None = None
 
     def start(self, layers: Mapping[str, Layer]) -> None:
         """Prepare the task's layers before its first step."""
@@ -161,8 +162,8 @@ class Gate(nn.Module):
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
         """Act on a batch's gradients, just before the user's optimizer does."""
         if self.optimizer is not None:
-            if self.follows_lr:
-                self.optimizer.param_groups[0]["lr"] = step.lr
+            if self.lr_factor is not None:
+                self.optimizer.param_groups[0]["lr"] = self.lr_factor * step.lr
             self.optimizer.step()
             self.optimizer.zero_grad()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,8 +23,11 @@ def kth_largest(values: Tensor, count: int) -> Tensor:
 def largest(scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
     """Mark exactly ``count`` of the highest scores; ties go to the first entries."""
     flat = scores.detach().flatten().float()
-    if among is not None:
-        flat = flat.masked_fill(~among.flatten(), -math.inf)
+    if among is not None:  # Selecting among many equal scores would be slow.
+        places = among.flatten().nonzero()[:, 0]
+        mask = torch.zeros_like(flat, dtype=torch.bool)
+        mask[places] = largest(flat[places], count)
+        return mask.view(scores.shape)
     mask = torch.zeros_like(flat, dtype=torch.bool)
     if count > 0:
         edge = kth_largest(flat, count)

@@ -50,10 +50,15 @@ def domains(count=2):
     return h.toy([(0, 1, 2)] * count, [0] * count)
 
 
-@pytest.mark.parametrize(("alpha", "weight"), [("auto", 10 / (96 * 3)), (0.01, 0.01)])
-def test_each_experience_starts_at_zero_thresholds(alpha, weight):
+@pytest.mark.parametrize(
+    ("alpha", "optimizer", "weight"),
+    [("auto", h.sgd, 10 / (96 * 3)), ("auto", h.adam, 60 / (96 * 3)), (1, h.adam, 1)],
+)
+def test_each_experience_starts_at_zero_thresholds(alpha, optimizer, weight):
     start = Start()
-    h.trained(domains(), h.mlp(), AdaptCL, alpha=alpha, plugins=[start])
+    h.trained(
+        domains(), h.mlp(), AdaptCL, alpha=alpha, optimizer=optimizer, plugins=[start]
+    )
     assert start.penalties == pytest.approx([weight * (32 + 32 + 5)] * 2, rel=1e-4)
     assert start.largest_free[0] > 0
     assert start.largest_free[1] == 0

@@ -66,7 +66,8 @@ class AdaptCLPlugin(IsolationPlugin):
     add to every output. :class:`RoutedAdaptCLPlugin` does not.
 
     :param alpha: The weight of the sparsity loss :math:`\sum e^{-t}`. ``"auto"`` is
-        10 divided by the experience's samples times its epochs.
+        10 divided by the experience's samples times its epochs under SGD, and six
+        times that under any other optimizer.
     :param batch_statistics: Normalise each batch by its own statistics in evaluation
         too, as the authors' code does. A prediction then depends on its batch.
     :param shared_head: One head, pruned and frozen like any layer, as in the paper.
