@@ -1,0 +1,118 @@
+"""Write the manual's tables and figures from the committed results.
+
+    python benchmarks/tables.py
+
+A page asks for a table with ``<!-- results: STUDY COLUMN ... -->``, and everything up
+to ``<!-- end -->`` is replaced. A study is the name of its protocol.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+from avalanche_isolation.experiments import load_runs, paired_differences, summarise
+from avalanche_isolation.experiments.results import load_studies
+from avalanche_isolation.experiments.summary import Spread, Summary, spread
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results" / "manual"
+_BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _text(value: Spread | None, scale: float = 1, form: str = ".1f") -> str:
+    return "" if value is None else f"{value.mean * scale:{form}}"
+
+
+def _accuracy(value: Spread | None) -> str:
+    deviation = "" if value is None or value.sd is None else f" ± {value.sd:.2f}"
+    return _text(value, form=".2f") + deviation
+
+
+def _over(tasks: slice) -> Callable[[Summary], str]:
+    def column(summary: Summary) -> str:
+        parts = [result.matrix[-1][tasks] for result in summary.results.values()]
+        return _accuracy(spread(sum(part) / len(part) for part in parts))
+
+    return column
+
+
+def _each_task(summary: Summary) -> str:
+    rows = [result.matrix[-1] for result in summary.results.values()]
+    return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
+
+
+COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
+    "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
+    "seeds": ("seeds", lambda s: str(len(s.results))),
+    "tasks": ("by task", _each_task),
+    "first10": ("first ten tasks", _over(slice(10))),
+    "last10": ("last ten tasks", _over(slice(-10, None))),
+    "last5": ("last five tasks", _over(slice(-5, None))),
+    "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
+    "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
+    "used": ("owned (%)", lambda s: _text(s["used_fraction"], 100, ".0f")),
+    "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
+    "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
+    "steps": ("steps", lambda s: _text(s["steps"], form=",.0f")),
+}
+
+
+def _gaps(study: str, summaries: list[Summary]) -> tuple[str, Callable[[Summary], str]]:
+    reference = load_studies(RESULTS, study)[study].reference
+    gaps = {}
+    for gap in paired_differences(summaries, str(reference)):
+        margin = f" ± {gap.interval[1] - gap.mean:.2f}" if gap.interval else ""
+        gaps[id(gap.summary)] = f"{gap.mean:+.2f}{margin}"
+    return f"against {reference}", lambda summary: gaps.get(id(summary), "")
+
+
+def _method(summary: Summary) -> str:
+    chosen = ", ".join(
+        f"{key} {value:g}" for key, value in summary.group.chosen.items()
+    )
+    return summary.group.method + (f" ({chosen})" if chosen else "")
+
+
+def table(study: str, *names: str) -> str:
+    """A study's Markdown table, with the named :data:`COLUMNS` or ``gap``."""
+    summaries = summarise(load_runs(RESULTS, study))
+    columns = [("method", _method)]
+    if len({summary.group.stream for summary in summaries}) > 1:
+        columns.insert(0, ("stream", lambda summary: summary.group.stream))
+    columns += [_gaps(study, summaries) if n == "gap" else COLUMNS[n] for n in names]
+    rows = [[title for title, _ in columns], ["---"] * len(columns)]
+    rows += [[cell(summary) for _, cell in columns] for summary in summaries]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def filled(page: str) -> str:
+    """A page's text with every table written afresh."""
+    return _BLOCK.sub(lambda m: m[1] + table(*m[2].split()) + m[3], page)
+
+
+def pages() -> list[Path]:
+    """The README and the manual."""
+    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def draw_sizes() -> None:
+    """Draw accuracy against stored bytes for each stream of ``plus-main``."""
+    from avalanche_isolation.evaluation.plots import plot_accuracy_against_bytes
+
+    points: dict[str, dict[str, tuple[float, list[float]]]] = {}
+    for summary in summarise(load_runs(RESULTS, "plus-main")):
+        results = summary.results.values()
+        point = fmean(r.stored_bytes for r in results), [r.acc for r in results]
+        points.setdefault(summary.group.stream, {})[summary.group.method] = point
+    for stream, methods in points.items():
+        path = ROOT / "docs" / "figures" / f"bytes-{stream}.png"
+        plot_accuracy_against_bytes(methods).savefig(path, dpi=130)
+
+
+if __name__ == "__main__":
+    draw_sizes()
+    for path in pages():
+        path.write_text(filled(path.read_text("utf-8")), "utf-8")

@@ -1,0 +1,65 @@
+"""The manual's code runs, its links lead somewhere, and its tables are the results."""
+
+import re
+import runpy
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+TABLES = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
+CODE = re.compile(r"(?<!<!-- not run -->\n)```python\n(.*?)```", re.DOTALL)
+
+pages = pytest.mark.parametrize("page", TABLES["pages"](), ids=lambda page: page.name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in TABLES["pages"]() if CODE.search(page.read_text("utf-8"))],
+    ids=lambda page: page.name,
+)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in "birds/0", "birds/1", "parts/0", "parts/1":  # The README's images.
+        Path("photos", folder).mkdir(parents=True)
+        for index in range(5):
+            Image.effect_noise((8, 8), 50).save(f"photos/{folder}/{index}.png")
+    exec("\n".join(CODE.findall(page.read_text("utf-8"))), {"__name__": "page"})
+
+
+@pages
+def test_the_tables_are_those_of_the_committed_results(page):
+    text = page.read_text("utf-8")
+    assert TABLES["filled"](text) == text, "run python benchmarks/tables.py"
+
+
+@pages
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            slugs = [
+                re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
+            ]
+            assert anchor in slugs, f"{path}#{anchor}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("quick_start", r"BWT 0\.0\n"), ("comparison", r"GRAPA +\d+\.\d +0\.0\n")],
+)
+def test_a_notebook_runs_and_shows_no_forgetting(name, expected, tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert re.search(expected, "".join(output.get("text", "") for output in outputs))
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
