@@ -23,10 +23,11 @@ from avalanche_isolation.training.baselines import LinearDecayPlugin, TaskHeads
 EVAL_BATCH = 250
 _FROM_SETTINGS = {"data_root", "download", "seed", "name"}
 _FROM_STREAM = {"num_classes", "in_channels", "image_size"}
+_STEPPING = {"precision", "accumulate", "channels_last"}
 _FROM_RUNNER = {
     *("model", "optimizer", "criterion", "train_epochs", "train_mb_size"),
     *("eval_mb_size", "device", "plugins", "evaluator", "eval_every", "peval_mode"),
-    "precision",
+    *_STEPPING,
 }
 
 
@@ -145,7 +146,7 @@ def _method_options(
     every = {**known, **for_policy}
     if "**" not in every:
         # Policies are objects, which a protocol cannot hold.
-        valid = every.keys() - _FROM_RUNNER - {"reuse", "allocation"}
+        valid = every.keys() - _FROM_RUNNER - {"reuse", "allocation", "distributed"}
         raise_any(_unknown(cell.method.options, valid, "model_options", "tune"))
     required = {k for k, p in every.items() if p.default is inspect.Parameter.empty}
     options = {**entry.defaults, **cell.method.options}
@@ -157,10 +158,13 @@ def _method_options(
         options.setdefault("shared_head", benchmark.info.scenario != "task")
     if "batch_statistics" in known:
         options["batch_statistics"] = cell.settings.batch_statistics
-    if cell.settings.precision != "fp32":
-        if "precision" not in known:
-            raise refusal("precision", "this method does not take it", "leave it out")
-        options["precision"] = cell.settings.precision
+    stepping = cell.settings.model_dump(include=_STEPPING, exclude_defaults=True)
+    raise_any(
+        Problem(name, "this method does not take it", "leave it out")
+        for name in stepping
+        if name not in known
+    )
+    options |= stepping
     if "criterion" in required:
         options["criterion"] = nn.CrossEntropyLoss()
     if entry.policy and policy:

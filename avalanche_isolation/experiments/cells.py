@@ -30,6 +30,8 @@ class Settings(BaseModel):
     nesterov: bool = False
     weight_decay: float = Field(0.0, ge=0)
     precision: Literal["fp32", "bf16"] = "fp32"
+    accumulate: int = Field(1, ge=1)
+    channels_last: bool = False
     train_limit: int | None = Field(None, ge=1)
     test_limit: int | None = Field(None, ge=1)
     evaluate_on: Literal["test", "validation"] = "test"

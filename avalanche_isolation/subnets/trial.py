@@ -6,7 +6,9 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from avalanche_isolation.subnets.layers import Layer
 from avalanche_isolation.subnets.modules import in_mode
 from avalanche_isolation.subnets.pruning import kept_counts
 from avalanche_isolation.subnets.records import TaskRecord
+from avalanche_isolation.subnets.stepping import Stepping
 from avalanche_isolation.subnets.views import shared_weights
 
 Batches = Callable[[], Iterable[tuple[Tensor, Tensor]]]
@@ -31,7 +34,7 @@ class Lesson:
     :param train: One shuffled epoch, with the training transforms.
     :param held_out: Training samples that the task does not train on at present.
     :param samples: The number of samples in the experience.
-    :param steps: The number of batches in an epoch.
+    :param steps: The number of optimizer steps in an epoch.
     :param groups: The names of the parameters in each of the optimizer's groups.
     :param rates: The groups' learning rates in the latest step.
     """
@@ -45,7 +48,7 @@ class Lesson:
     optimizer: Optimizer
     groups: list[list[str]]
     rates: list[float]
-    bf16: bool
+    stepping: Stepping
     budget: float
     record: TaskRecord
 
@@ -76,16 +79,18 @@ def fit(
         [_options(g) | {"params": [parameters[n] for n in ns]} for g, ns in settings]
     )
     steps = max(1, round(epochs * lesson.steps))
-    batches = itertools.chain.from_iterable(lesson.train() for _ in range(steps))
+    passes = (lesson.stepping.grouped(lesson.train()) for _ in range(steps))
     sums: dict[str, Tensor] = {}
     draft.module.train()
-    for step, (x, y) in enumerate(itertools.islice(batches, steps)):
+    groups = itertools.islice(itertools.chain.from_iterable(passes), steps)
+    for step, batches in enumerate(groups):
         for group, rate in zip(
             optimizer.param_groups, rates or lesson.rates, strict=True
         ):
             group["lr"] = rate * (1 - step / steps) if rates else rate
         optimizer.zero_grad()
-        _backward(draft, lesson, x, y, sums if watch else None)
+        for (x, y), share in batches:
+            _backward(draft, lesson, x, y, sums if watch else None, share)
         optimizer.step()
         if watch and (step + 1) % lesson.steps == 0:
             watch({name: total / lesson.steps for name, total in sums.items()})
@@ -99,27 +104,29 @@ def _options(group: Mapping[str, Any]) -> dict[str, Any]:
 
 @torch.enable_grad()
 def _backward(
-    draft: Draft, lesson: Lesson, x: Tensor, y: Tensor, sums: dict[str, Tensor] | None
+    draft: Draft,
+    lesson: Lesson,
+    x: Tensor,
+    y: Tensor,
+    sums: dict[str, Tensor] | None,
+    share: float = 1.0,
 ) -> None:
     """Backpropagate one batch, adding the shared weights' gradients to ``sums``."""
-    weights = draft.weights()
-    if sums is not None:
-        for weight in weights.values():
-            if weight.requires_grad:
-                weight.retain_grad()
-    if lesson.bf16:
-        with torch.autocast(x.device.type, torch.bfloat16):
-            logits = draft(x, weights).float()
-    else:
-        logits = draft(x, weights)
-    lesson.loss(logits, y).backward()
-    lesson.record.extra_steps += 1
-    if sums is not None:
-        for name, weight in weights.items():
+    weights, x = draft.weights(), lesson.stepping.laid_out(x)
+    with ExitStack() as hooks:
+        for name, weight in weights.items() if sums is not None else ():
+            assert sums is not None
             if name not in sums:
                 sums[name] = torch.zeros_like(weight)
-            if weight.grad is not None:
-                sums[name] += weight.grad
+            if weight.requires_grad:
+                hooks.enter_context(weight.register_hook(partial(_add, sums[name])))
+        logits = lesson.stepping.logits(x.device, lambda: draft(x, weights))
+        (lesson.loss(logits, y) * share).backward()
+    lesson.record.extra_steps += 1
+
+
+def _add(total: Tensor, gradient: Tensor) -> None:
+    total += gradient
 
 
 class Trial:
@@ -165,7 +172,7 @@ class Trial:
 
     @property
     def steps(self) -> int:
-        """The number of batches in an epoch."""
+        """The number of optimizer steps in an epoch."""
         return self._lesson.steps
 
     @property

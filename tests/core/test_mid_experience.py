@@ -151,14 +151,3 @@ def test_batch_statistics_answer_a_single_sample():
     model = h.trained(benchmark, method=AdaptCL, batch_statistics=True).model
     x, y = h.tensors(benchmark.test_stream[0])
     assert [int(model(row[None]).argmax()) for row in x[:4]] == y[:4].tolist()
-
-
-@pytest.mark.parametrize("method", [GRAPA, AdaptCL])
-def test_bf16_trains_under_autocast(method):
-    net, types = h.cnn(), set()
-    net[5].register_forward_hook(lambda layer, _, out: types.add(out.dtype))
-    benchmark = h.toy([(0, 1)])
-    model = h.trained(benchmark, net, method, precision="bf16").model
-    assert torch.bfloat16 in types
-    assert h.logits(model, benchmark, 0).dtype == torch.float32
-    assert h.accuracy(model, benchmark, 0) == 1

@@ -15,7 +15,7 @@ from torch import Tensor
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import atomic_path
 from avalanche_isolation.training.baselines.heads import PerTask
-from avalanche_isolation.training.loaders import WholeBatches
+from avalanche_isolation.training.loop import WholeBatches
 
 _FORMAT = "avalanche-isolation-baseline/1"
 

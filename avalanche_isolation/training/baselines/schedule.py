@@ -6,6 +6,8 @@ from typing import Any
 
 from avalanche.core import SupervisedPlugin
 
+from avalanche_isolation.subnets.stepping import Stepping
+
 
 class LinearDecayPlugin(SupervisedPlugin):
     """Lower the learning rate linearly towards 0 within each experience.
@@ -16,8 +18,9 @@ class LinearDecayPlugin(SupervisedPlugin):
     """
 
     def before_update(self, strategy: Any, **kwargs: Any) -> None:
-        clock = strategy.clock
-        within = clock.train_epoch_iterations / len(strategy.dataloader)
+        clock, stepping = strategy.clock, getattr(strategy, "_stepping", Stepping())
+        step = clock.train_epoch_iterations // stepping.accumulate
+        within = step / stepping.steps(len(strategy.dataloader))
         left = 1 - (clock.train_exp_epochs + within) / strategy.train_epochs
         self._rates = [group["lr"] for group in strategy.optimizer.param_groups]
         for group in strategy.optimizer.param_groups:

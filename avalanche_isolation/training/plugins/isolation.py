@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -21,6 +22,7 @@ from avalanche_isolation.subnets import preflight
 from avalanche_isolation.subnets.bank import Bank, Sharing
 from avalanche_isolation.subnets.core import Core
 from avalanche_isolation.subnets.layout import analyse
+from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.randomness import (
     random_state,
     seeded,
@@ -29,7 +31,7 @@ from avalanche_isolation.subnets.randomness import (
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training.plugins import checks, neighbours
 from avalanche_isolation.training.plugins.data import Samples, Split, classes_of
-from avalanche_isolation.training.plugins.run import Run, position
+from avalanche_isolation.training.plugins.run import Run, position, ranks_of
 
 
 def option_problems(budget: object, post_prune_epochs: object) -> list[Problem]:
@@ -141,12 +143,24 @@ class IsolationPlugin(SupervisedPlugin):
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         core, experience = self._core(strategy), strategy.experience
         needs_room = self.allocation.needs_free_weights and not core.untouched
+        ranks = ranks_of(strategy)
         raise_any(
+            ranks.problems(
+                samples=len(experience.dataset),
+                classes=classes_of(experience),
+                subnetworks=strategy.model.subnetworks,
+                train_mb_size=strategy.train_mb_size,
+                train_epochs=strategy.train_epochs,
+            ),
             checks.setup_problems(strategy, IsolationPlugin, self.post_prune_epochs),
             checks.optimizer_problems(core.module, strategy.optimizer),
             checks.experience_problems(experience, core, self._sharing),
             checks.budget_problems(core, self.budget) if needs_room else [],
         )
+        if not core.bank.next_id:
+            core.rest()  # A loaded model without tasks becomes an untouched one.
+            ranks.align(named_tensors(core.module).values())
+            core.bank = replace(core.bank, seed=ranks.agreed(core.bank.seed))
         with seeded("preflight"):
             samples = Samples(experience.dataset.eval(), 4, strategy.device)
             self._preflight(core, next(samples())[0], classes_of(experience))
@@ -155,7 +169,6 @@ class IsolationPlugin(SupervisedPlugin):
     def _preflight(self, core: Core, x: Tensor, classes: list[int]) -> None:
         bank = core.bank
         if not bank.next_id:
-            core.rest()  # A loaded model without tasks becomes an untouched one.
             # The user may have loaded or frozen weights since wrapping.
             arguments = bank.layout.arguments
             head = core.head or preflight.last_layer(core.module, x, arguments)

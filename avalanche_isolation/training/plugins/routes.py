@@ -13,6 +13,7 @@ from avalanche_isolation.subnets.features import InputKind, make_features
 from avalanche_isolation.subnets.routing import Route, Router, feature_blocks, fit_route
 from avalanche_isolation.subnets.views import Views
 from avalanche_isolation.training.plugins.data import Samples
+from avalanche_isolation.training.ranks import Ranks
 
 _FIT_SAMPLES = 6000
 _CHECK_SAMPLES = 256
@@ -20,7 +21,7 @@ _RIVALS = 16  # Only the newest are checked, so that a task's time does not grow
 _CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
 
 
-def with_route(bank: Bank, index: int, samples: Samples) -> Bank:
+def with_route(bank: Bank, index: int, samples: Samples, ranks: Ranks) -> Bank:
     """Give subnetwork ``index`` a route, fitted to its own experience alone."""
     features, parts, inputs = None, [], []
     targets: list[Tensor] = []
@@ -35,7 +36,8 @@ def with_route(bank: Bank, index: int, samples: Samples) -> Bank:
         [torch.cat(block) for block in zip(*parts, strict=True)],
         torch.cat(targets),
     )
-    subnetwork = replace(bank.subnetworks[index], route=fit_route(kind, blocks, y))
+    route = ranks.agreed(fit_route(kind, blocks, y))
+    subnetwork = replace(bank.subnetworks[index], route=route)
     bank = replace(bank, subnetworks={**bank.subnetworks, index: subnetwork})
     count = min(_CHECK_SAMPLES, len(y) // 4)
     if len(bank.subnetworks) > 1 and count >= 16:

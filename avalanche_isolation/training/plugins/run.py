@@ -18,9 +18,11 @@ from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets.core import Core
 from avalanche_isolation.subnets.layers import Step
+from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.pruning import kept_counts
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.records import TaskRecord
+from avalanche_isolation.subnets.stepping import Stepping
 from avalanche_isolation.subnets.trial import Lesson, Trial, fit
 from avalanche_isolation.training.plugins import neighbours
 from avalanche_isolation.training.plugins.data import (
@@ -30,6 +32,7 @@ from avalanche_isolation.training.plugins.data import (
     labels_of,
 )
 from avalanche_isolation.training.plugins.routes import with_route
+from avalanche_isolation.training.ranks import Ranks
 
 _CALIBRATION_BATCHES = 16
 _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
@@ -37,6 +40,9 @@ _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
 
 class Run:
     """Takes a task through its phases: reuse, base, pruning, retraining, freezing.
+
+    Among several ranks, each runs every trial in full and the first one's decisions
+    hold, since a GPU need not round two runs alike.
 
     :param epochs_after: The epochs after pruning, or ``None`` for the policy's share.
     """
@@ -52,6 +58,8 @@ class Run:
         self.strategy, self.split = strategy, split
         self.reuse, self.allocation = policies
         self.core: Core = strategy.model._core
+        self.ranks = ranks_of(strategy)
+        self.stepping = getattr(strategy, "_stepping", Stepping())
         experience, epochs = strategy.experience, strategy.train_epochs
         share = self.allocation.retraining
         self.retrains = share > 0 if epochs_after is None else epochs_after > 0
@@ -77,13 +85,15 @@ class Run:
         names = {id(p): name for name, p in self.core.module.named_parameters()}
         groups = strategy.optimizer.param_groups
         train = self._samples(split.own_rest)
+        together = self.stepping.accumulate * self.ranks.count
+        stepping = replace(self.stepping, accumulate=together)
         return Lesson(
             train=train,
             held_out=None
             if split.held_out is None
             else self._samples(split.held_out, 64),
             samples=len(split.own),
-            steps=train.steps,
+            steps=stepping.steps(train.steps),
             epochs=strategy.train_epochs,
             loss=strategy._criterion.on_task,
             optimizer=strategy.optimizer,
@@ -92,7 +102,7 @@ class Run:
             ],
             # A warm-up starts near 0, where a vote would learn nothing.
             rates=[max(g["lr"], g.get("initial_lr", 0)) for g in groups],
-            bf16=getattr(strategy, "precision", None) == "bf16",
+            stepping=stepping,
             budget=budget,
             record=self.record,
         )
@@ -113,7 +123,7 @@ class Run:
             )
         if self.draft.bank.ledger.owned:
             with self._trial("reuse") as trial:
-                masks = self.reuse.select(trial)
+                masks = self.ranks.agreed(self.reuse.select(trial))
             for name, mask in masks.items():
                 if name not in layers or mask.dtype != torch.bool:
                     reason = f"its mask for {name!r} is not Boolean or names no layer"
@@ -123,6 +133,7 @@ class Run:
         for place, policy in enumerate((self.allocation, self.reuse)):
             with self._trial("gate", place) as trial:
                 self.draft.add_gate(policy.gate(trial))
+        self.ranks.align(self.draft.gates.parameters())
         neighbours.restart_early_stopping(self.strategy, self.draft.label)
 
     def penalties(self) -> list[Tensor]:
@@ -137,14 +148,13 @@ class Run:
         self.peak_rates = list(map(max, self.peak_rates, self.lesson.rates))
         self._check_draft()
         if self.steps % _LOSS_CHECK_STEPS == 0:
-            self.check_finite(strategy.loss)
+            self.check_finite(self.ranks.mean(strategy.loss))
         self.steps += 1
         if self.draft.gates:
-            progress = min(
-                self.steps / (self.base_epochs * len(strategy.dataloader)), 1
-            )
-            step = Step(progress, self.lesson.rates[0], self._error)
+            total = self.base_epochs * self.stepping.steps(len(strategy.dataloader))
+            step = Step(min(self.steps / total, 1), self.lesson.rates[0], self._error)
             with torch.no_grad():
+                self.ranks.average_gradients(self.draft.gates)
                 for gate in self.draft.active_gates:
                     gate.step(self.draft.layers, step)
 
@@ -157,7 +167,7 @@ class Run:
     def _error(self) -> Tensor:
         y = self.strategy.mb_y
         y = y.argmax(1) if y.is_floating_point() else y
-        return (self.strategy.mb_output.argmax(1) != y).float().mean()
+        return self.ranks.mean((self.strategy.mb_output.argmax(1) != y).float().mean())
 
     def check_finite(self, *tensors: Tensor) -> None:
         """Stop if training has diverged."""
@@ -173,10 +183,14 @@ class Run:
 
     def end_epoch(self) -> None:
         """Follow one epoch."""
-        self.check_finite(self.strategy.loss)
+        self.check_finite(self.ranks.mean(self.strategy.loss))
+        self.ranks.align(self.draft.module.buffers())
         for place, gate in enumerate(self.draft.active_gates):
             with self._trial("epoch", place, self.steps) as trial:
                 gate.end_epoch(self.draft.layers, trial)
+        if self.ranks.count > 1 and self.draft.gates:
+            for layer in self.draft.layers.values():
+                layer.set_reuse(self.ranks.agreed(layer.reuse), layer.factors)
         self.record.keep_ratios.append(self.draft.keep_ratios())
 
     def prune(self) -> None:
@@ -185,7 +199,10 @@ class Run:
         self.check_finite(*draft.module.parameters())
         draft.settle()
         with self._trial("allocation") as trial:
-            least, rate = trial.min_rate, self.allocation.choose(trial)
+            least, rate = (
+                trial.min_rate,
+                self.ranks.agreed(self.allocation.choose(trial)),
+            )
         raise_any(
             check_number(f"{type(self.allocation).__name__}.choose", rate, "[0, 1]")
         )
@@ -194,7 +211,8 @@ class Run:
         kept = sum(kept_counts(draft.layers).values())
         self.record.rate = max(rate, least) if rate else 1 - kept / max(free, 1)
         train = self._samples(self.split.own)
-        lesson.train, lesson.steps, lesson.held_out = train, train.steps, None
+        lesson.train, lesson.held_out = train, None
+        lesson.steps = lesson.stepping.steps(train.steps)
         self.pruned = True
 
     def retrain(self, arguments: dict[str, Any]) -> None:
@@ -220,6 +238,8 @@ class Run:
         for place, policy in enumerate((self.allocation, self.reuse)):
             with self._trial("finish", place) as trial:
                 policy.finish(trial)
+        if self.ranks.count > 1:
+            self._agree()
         info = getattr(getattr(experience, "benchmark", None), "info", None)
         names = getattr(info, "class_names", None)
         bank = draft.finished(class_names=names and names[position(experience)])
@@ -228,8 +248,20 @@ class Run:
         if self.core.router and not bank.sharing.head:
             with self._trial("route"):
                 plain = self._samples(experience.dataset.eval(), 64)
-                bank = with_route(bank, draft.index, plain)
+                bank = with_route(bank, draft.index, plain, self.ranks)
         self.core.bank = bank
+
+    def _agree(self) -> None:
+        """Take the first rank's norms, record and memory of the policies."""
+        self.ranks.align(named_tensors(self.draft.module).values())
+        vars(self.record).update(self.ranks.agreed(vars(self.record)))
+        for policy in self.allocation, self.reuse:
+            policy.load_state_dict(self.ranks.agreed(policy.state_dict()))
+
+
+def ranks_of(strategy: Any) -> Ranks:
+    """The processes that a strategy trains in."""
+    return getattr(strategy, "_ranks", Ranks())
 
 
 def position(experience: Any) -> int:

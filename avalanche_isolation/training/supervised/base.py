@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed import is_initialized
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from avalanche_isolation._errors import (
@@ -23,11 +25,15 @@ from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.randomness import set_random_state
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.subnets.snapshot import bank_from_tree
-from avalanche_isolation.training.loaders import WholeBatches
+from avalanche_isolation.training.loop import WholeBatches
 from avalanche_isolation.training.plugins import IsolationPlugin, checks, neighbours
+from avalanche_isolation.training.ranks import GroupRanks, Ranks, Shard
 
 
 def _model_problems(model: nn.Module, head: str | None, router: bool) -> list[Problem]:
+    if isinstance(model, DistributedDataParallel):
+        reason = "it is wrapped in DistributedDataParallel"
+        return [Problem("model", reason, "give the network, and distributed=True")]
     if not isinstance(model, IsolatedModel):
         return model_problems(model, head)
     if head is None and (router or not model._core.router):
@@ -39,13 +45,16 @@ def _model_problems(model: nn.Module, head: str | None, router: bool) -> list[Pr
 class IsolatingStrategy(WholeBatches):
     """A ``SupervisedTemplate`` over one isolation plugin.
 
-    Other keywords are Avalanche's, such as ``device`` and ``evaluator``.
+    It also takes ``precision``, ``accumulate`` and ``channels_last``, and Avalanche's
+    keywords, such as ``device`` and ``evaluator``.
 
     :param model: A plain network, which is wrapped, or an ``IsolatedModel``.
     :param head: The path of the network's output layer, if it is not found by itself.
     :param router: Fit a router, so that samples need no task label.
     :param criterion: Cross-entropy by default.
     :param plugins: They run before the method's own. The list is not changed.
+    :param distributed: Train under ``DistributedDataParallel`` in the default process
+        group. Each rank takes ``train_mb_size`` samples a step.
     :raises IsolationError: With every problem of the model and the options.
     """
 
@@ -64,11 +73,15 @@ class IsolatingStrategy(WholeBatches):
         train_epochs: int = 9,
         eval_mb_size: int | None = 256,
         plugins: Sequence[Any] | None = None,
+        distributed: bool = False,
         **kwargs: Any,
     ):
         problems = _model_problems(model, head, router)
         if isinstance(model, nn.Module):
             problems += checks.optimizer_problems(model, optimizer)
+        if distributed and not is_initialized():
+            remedy = "start with torchrun, and call init_process_group first"
+            problems.append(Problem("distributed", "there is no process group", remedy))
         try:
             self._isolation = _plugin()
         except IsolationError as error:
@@ -91,6 +104,8 @@ class IsolatingStrategy(WholeBatches):
             plugins=[*(plugins or ()), self._isolation],
             **kwargs,
         )
+        self._ranks = GroupRanks(self.device) if distributed else Ranks()
+        self._replica: DistributedDataParallel | None = None
         epochs_after = self._isolation.post_prune_epochs
         raise_any(checks.setup_problems(self, IsolationPlugin, epochs_after))
 
@@ -107,6 +122,26 @@ class IsolatingStrategy(WholeBatches):
             self._isolation._recover(self)
             self._train_cleanup()
             raise
+        finally:
+            self._replica = None
+
+    def _loader(self, size: int, shuffle: bool, options: dict[str, Any]) -> Any:
+        if self.is_training and isinstance(self._ranks, GroupRanks):
+            return Shard(self._ranks, self.adapted_dataset, size, shuffle, options)
+        return super()._loader(size, shuffle, options)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        self._replica = None
+        super()._before_training_exp(**kwargs)
+        if isinstance(self._ranks, GroupRanks):  # Each task has a head of its own.
+            self._replica = DistributedDataParallel(
+                self.model, find_unused_parameters=True
+            )
+
+    def _logits(self) -> Tensor:
+        if self._replica is not None and self.is_training:
+            return self._replica(self.mb_x)
+        return super()._logits()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run, between experiences, to one safetensors file, atomically.
