@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,6 +68,16 @@ def run(
         int | None,
         _option("Runs at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
     ] = None,
+    backend: Annotated[str, _option("joblib or ray [joblib].", "NAME")] = "joblib",
+    ray_address: Annotated[
+        str | None, _option("A running Ray cluster [a private one].", "HOST:PORT")
+    ] = None,
+    gpus_per_cell: Annotated[
+        float | None, _option("On Ray; 0.5 shares a GPU [1 with CUDA].", "X", min=0)
+    ] = None,
+    retries: Annotated[
+        int | None, _option("On Ray, after a worker dies [2].", "N", min=0)
+    ] = None,
     out: Annotated[
         Path | None, _option("The output folder [runs/NAME].", "DIR")
     ] = None,
@@ -77,8 +88,12 @@ def run(
     Runs that already have a result in the output folder are not repeated. A flag
     replaces that setting everywhere in a protocol.
     """
-    from avalanche_isolation.experiments.request import requested_protocol
+    from avalanche_isolation.experiments.request import (
+        check_backend,
+        requested_protocol,
+    )
 
+    check_backend(backend, device, ray_address, gpus_per_cell, retries)
     lists = {"methods": methods, "models": model, "seeds": seeds}
     settings = {"epochs": epochs, "train_limit": train_limit, "test_limit": test_limit}
     training = {"optimizer": optimizer, "lr": lr, "batch_size": batch_size}
@@ -87,13 +102,20 @@ def run(
     from joblib import cpu_count
 
     from avalanche_isolation.experiments.build import Site, choose_device
+    from avalanche_isolation.experiments.cluster import RayBackend
     from avalanche_isolation.experiments.runner import run_study
+    from avalanche_isolation.experiments.workers import Backend, execute
 
     device = choose_device(device)
     site = Site(protocol.folder, data_root or protocol.data_root, download, device)
     out = out or Path("runs", protocol.name.partition("~")[0])
-    jobs = jobs or (min(cpu_count(), 4) if device == "cpu" else 1)
-    failures = run_study(protocol, out, site, jobs, _console(stderr=True))
+    cores = min(cpu_count(), 4)
+    runs: Backend = partial(execute, jobs=jobs or (cores if device == "cpu" else 1))
+    if backend == "ray":
+        gpus = float(device != "cpu") if gpus_per_cell is None else gpus_per_cell
+        retries = 2 if retries is None else retries
+        runs = RayBackend(ray_address, jobs or cores, gpus, retries)
+    failures = run_study(protocol, out, site, runs, _console(stderr=True))
     _publish(out, protocol.name, None, out if report else None)
     for failure in failures:
         _say(f"Failed: {failure.label}: {failure.reason}", stderr=True)

@@ -44,6 +44,7 @@ def yielded_cells(cell: Cell, site: build.Site) -> list[Cell]:
 def run_cell(cell: Cell, out: Path, site: build.Site) -> None:
     """Write the result of ``cell`` below ``out``, unless another process has."""
     scratch = scratch_path(out, cell.key)
+    scratch.parent.mkdir(parents=True, exist_ok=True)
     lock = scratch.with_suffix(".lock")
     threads = torch.get_num_threads()
     with FileLock(lock):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation.experiments.cells import digest, slug
 from avalanche_isolation.experiments.protocol import (
     Protocol,
@@ -17,6 +17,26 @@ DEFAULT_METHODS = [
     *("grapa", "grapa-plus", "adaptcl"),
     *("naive", "independent", "lwf", "ewc", "packnet"),
 ]
+
+
+def check_backend(
+    name: str, device: str, address: str | None, gpus: float | None, retries: int | None
+) -> None:
+    """Refuse flags that the backend would ignore or cannot meet."""
+    if name not in ("joblib", "ray"):
+        raise refusal("--backend", f"{name!r} is unknown", "give joblib or ray")
+    flags = {"--ray-address": address, "--gpus-per-cell": gpus, "--retries": retries}
+    raise_any(
+        Problem(flag, "it applies only to Ray", "add --backend ray")
+        for flag, value in flags.items()
+        if value is not None and name != "ray"
+    )
+    if name == "ray" and (":" in device or (gpus is not None and device != "auto")):
+        reason = "Ray gives each cell its device"
+        raise refusal("--device", reason, "leave it out, and give --gpus-per-cell")
+    if gpus is not None and not (gpus <= 1 or gpus.is_integer()):
+        remedy = "give a whole number, or a fraction of one"
+        raise refusal("--gpus-per-cell", f"{gpus:g} cannot be reserved", remedy)
 
 
 def stream_entry(

@@ -23,7 +23,7 @@ from avalanche_isolation.experiments.results import (
     result_path,
     save_study,
 )
-from avalanche_isolation.experiments.workers import execute
+from avalanche_isolation.experiments.workers import Backend
 
 
 class Failure(NamedTuple):
@@ -34,7 +34,7 @@ class Failure(NamedTuple):
 
 
 def run_study(
-    protocol: Protocol, out: Path, site: Site, jobs: int, console: Console
+    protocol: Protocol, out: Path, site: Site, backend: Backend, console: Console
 ) -> list[Failure]:
     """Run the cells of ``protocol`` that have no result in ``out``.
 
@@ -58,7 +58,7 @@ def run_study(
         if not cells:
             return list(failures.values())
         with StudyProgress(out, labels, console) as progress:
-            for key, fault in execute(cells, out, site, jobs):
+            for key, fault in backend(cells, out, site):
                 if fault is not None:
                     failures[key] = Failure(labels[key], fault)
                 progress.finish(key, "failed" if fault else _outcome(out, key))

@@ -8,7 +8,7 @@ import platform
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +24,8 @@ from avalanche_isolation.experiments.progress import scratch_path
 
 Outcome = tuple[str, "str | None"]
 """A cell's key, and what went wrong if anything did."""
+Backend = Callable[[list[Cell], Path, Site], Iterator[Outcome]]
+"""Runs cells, puts their results in a folder, and yields each as it ends."""
 
 
 def execute(cells: list[Cell], out: Path, site: Site, jobs: int) -> Iterator[Outcome]:
@@ -63,13 +65,17 @@ def _attempt(cell: Cell, out: Path, site: Site, driver: int) -> Outcome:
     return cell.key, None
 
 
-@cache
-def _prepare_process(driver: int) -> None:
+def keep_freed_memory() -> None:
+    """Stop glibc from mapping and unmapping every large activation at every step."""
     if platform.libc_ver()[0] == "glibc":
-        # By default every large activation is mapped and unmapped at every step.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
+
+
+@cache
+def _prepare_process(driver: int) -> None:
+    keep_freed_memory()
     if os.getpid() != driver and os.name == "posix":
         threading.Thread(target=_exit_with, args=(driver,), daemon=True).start()
 

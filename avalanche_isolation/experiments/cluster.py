@@ -1,0 +1,147 @@
+"""Running cells on Ray. Workers send their results back, and the driver writes them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import site as python_site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+from avalanche_isolation._errors import IsolationError, refusal
+from avalanche_isolation._files import atomic_path
+from avalanche_isolation.experiments.cells import Cell
+from avalanche_isolation.experiments.progress import scratch_path
+from avalanche_isolation.experiments.results import Result, read, result_path
+
+if TYPE_CHECKING:
+    from avalanche_isolation.experiments.build import Site
+    from avalanche_isolation.experiments.workers import Outcome
+
+_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@dataclass(frozen=True)
+class RayBackend:
+    """Runs each cell as a Ray task with one core.
+
+    :param address: A running cluster's. Without one, a private instance of ``jobs``
+        cores starts on loopback, with no dashboard and no usage reports.
+    :param gpus: The GPUs that a cell reserves, or a fraction of one.
+    :param retries: How often a cell starts again after its worker or node has died.
+    """
+
+    address: str | None
+    jobs: int
+    gpus: float
+    retries: int
+
+    def __call__(self, cells: list[Cell], out: Path, site: Site) -> Iterator[Outcome]:
+        there = replace(
+            site,
+            folder=site.folder.absolute(),
+            data_root=(site.data_root or Path("data")).expanduser().absolute(),
+            device="cuda" if self.gpus else "cpu",
+        )
+        home = None if self.address else str(Path.home())
+        with self._connected() as ray:
+            task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=self.retries)
+            run = task(_run_there)
+            waiting = {run.remote(cell, there, home): cell.key for cell in cells}
+            while waiting:
+                (done,), _ = ray.wait(list(waiting))
+                key = waiting.pop(done)
+                try:
+                    yield key, _keep(ray.get(done), out)
+                except ray.exceptions.RayError as error:
+                    yield key, _fault(error, out, key, self.retries)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+        with ExitStack() as stack:
+            stack.enter_context(
+                patch.dict(os.environ, {} if self.address else _LOOPBACK)
+            )
+            ray = _import_ray()
+            stack.callback(ray.shutdown)
+            if self.address:
+                try:
+                    ray.init(self.address, **quiet)
+                except (ConnectionError, ValueError) as error:
+                    reason = f"no cluster answers at {self.address!r} ({error})"
+                    remedy = "give HOST:PORT of a running head node, or leave it out"
+                    raise refusal("--ray-address", reason, remedy) from None
+            else:
+                home = stack.enter_context(tempfile.TemporaryDirectory())
+                with _as_configured(Path(home)):
+                    ray.init(
+                        "local", num_cpus=self.jobs, include_dashboard=False, **quiet
+                    )
+                found = ray.cluster_resources().get("GPU", 0)
+                if found < self.gpus:
+                    reason = f"a cell asks for {self.gpus:g}, and Ray found {found:g}"
+                    remedy = "ask for fewer, or name a cluster with --ray-address"
+                    raise refusal("--gpus-per-cell", reason, remedy)
+            yield ray
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        remedy = 'install it with pip install ".[ray]"'
+        raise refusal("--backend ray", "Ray is not installed", remedy) from None
+    return ray
+
+
+def _as_configured(home: Path) -> Any:
+    """Start processes in a home folder that holds an empty cluster configuration.
+
+    Where Ray finds none, it asks the clouds' metadata servers which cloud this is,
+    even with usage reports off.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return patch.dict(
+        os.environ, HOME=str(home), PYTHONUSERBASE=python_site.getuserbase()
+    )
+
+
+def _run_there(cell: Cell, site: Site, home: str | None) -> list[Result] | str:
+    """A cell's results, or the reason why it was refused."""
+    if home is not None:
+        os.environ["HOME"] = home
+    from avalanche_isolation.experiments.measure import run_cell
+    from avalanche_isolation.experiments.workers import keep_freed_memory
+
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            run_cell(cell, Path(folder), site)
+        except IsolationError as error:
+            return str(error)
+        return [read(Result, path) for path in Path(folder).glob("cells/*.json")]
+
+
+def _keep(results: list[Result] | str, out: Path) -> str | None:
+    if isinstance(results, str):
+        return results
+    for result in results:
+        if not result_path(out, result.cell.key).exists():
+            result.write(result_path(out, result.cell.key))
+    return None
+
+
+def _fault(error: Exception, out: Path, key: str, retries: int) -> str:
+    log = scratch_path(out, key) / "error.log"
+    with atomic_path(log) as temporary:
+        temporary.write_text(str(error), encoding="utf-8")
+    cause = getattr(error, "cause", None)
+    if cause is None:
+        return f"its process died in each of {retries + 1} attempt(s) (see {log})"
+    return f"{type(cause).__name__}: {cause} (traceback in {log})"
