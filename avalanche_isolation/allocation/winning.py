@@ -33,7 +33,7 @@ class _ScoreGate(Gate):
     def forward(
         self, layer: Layer, reused: Tensor, keep: Tensor
     ) -> tuple[Tensor, Tensor]:
-        winners = self._winners(layer.name).to(keep.dtype)
+        winners = self._winners(layer.name).to(reused.dtype)
         mask = straight_through(winners, self.scores[layer.name].abs())
         return reused * mask, keep * mask
 

@@ -202,7 +202,7 @@ class ImageDataset(TaskAwareSupervisedClassificationDataset):
 
 
 @dataclass(frozen=True)
-class _Batches:
+class Batches:
     """One pass over ``source`` for each iteration, without a ``DataLoader``."""
 
     source: _Rows
@@ -228,6 +228,12 @@ class _Batches:
             yield [part.pin_memory() for part in batch] if self.pin_memory else batch
 
 
+def same_rows(first: Any, second: Any) -> bool:
+    """Whether two datasets are known to be views of the same labelled rows."""
+    groups = getattr(first, "_groups", None)
+    return groups is not None and groups is getattr(second, "_groups", None)
+
+
 def batch_loader(
     dataset: Any,
     *,
@@ -235,7 +241,7 @@ def batch_loader(
     shuffle: bool,
     generator: Generator | None = None,
     **dataloader_kwargs: Any,
-) -> _Batches | DataLoader[Any] | None:
+) -> Batches | DataLoader[Any] | None:
     """Load ``[x, y, t]`` batches by slicing, or return ``None`` if that cannot be done.
 
     It can for an experience's dataset, its subsets, and their ``train()`` and
@@ -249,6 +255,6 @@ def batch_loader(
     if not torch.cuda.is_available():
         options.pop("pin_memory", None)
     if set(options) <= {"drop_last", "pin_memory"}:
-        return _Batches(dataset._direct, batch_size, shuffle, generator, **options)
+        return Batches(dataset._direct, batch_size, shuffle, generator, **options)
     options.setdefault("collate_fn", _collate)
     return DataLoader(dataset, batch_size, shuffle, generator=generator, **options)

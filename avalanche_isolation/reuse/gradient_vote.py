@@ -49,8 +49,8 @@ class GradientVote(ReusePolicy):
     def _cosines(self, layer: Layer, gradient: Tensor, owners: int) -> Tensor:
         old, new = self._stored_for(layer).cpu().double(), gradient.cpu().double()
         dot, old_size, new_size = (
-            sum_by_owner(layer, product, owners)
-            for product in (old * new, old * old, new * new)
+            sum_by_owner(layer, a * b, owners)
+            for a, b in ((old, new), (old, old), (new, new))
         )
         return (dot / (old_size.sqrt() * new_size.sqrt())).nan_to_num(0, 0, 0)
 

@@ -17,6 +17,7 @@ from avalanche_isolation.subnets.trial import Trial
 _SPEED = 1.7
 # Many bits that flip at once, before the head has learned anything, kill hidden units.
 _WARM_UP = 0.2
+_NEVER = -1e30
 
 
 class _BitGate(Gate):
@@ -27,6 +28,12 @@ class _BitGate(Gate):
         self.peak = _SPEED / math.sqrt(steps)
         # A score's gradient carries its weight as a factor, so it can be tiny.
         self.optimizer = torch.optim.Adam(self.registered, eps=1e-12, fused=True)
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        # Scores that can never turn positive do the masking, which saves a dense copy.
+        for name, scores in self.scores.items():
+            scores.masked_fill_(~layers[name].reuse, _NEVER)
+            layers[name].reused = layers[name].values
 
     def forward(
         self, layer: Layer, reused: Tensor, keep: Tensor

@@ -43,6 +43,7 @@ class Core:
     :ivar pinned: Let the draft answer in evaluation, though its label is shared.
     :ivar evaluating: Avalanche is evaluating, where unseen labels are expected.
     :ivar batch: The strategy's inputs and labels, for calls that drop the labels.
+        The label is a number if the batch is known to be all the draft's own.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Core:
         self.thread = 0
         self.pinned = False
         self.evaluating = False
-        self.batch: tuple[Tensor, Tensor] | None = None
+        self.batch: tuple[Tensor, Tensor | int] | None = None
 
     @property
     def bank(self) -> Bank:

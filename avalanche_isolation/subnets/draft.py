@@ -86,7 +86,7 @@ class Draft:
                 heads.resize_head(self.head, width)
             if len(bank.initial[layout.resized[0]]) != width:
                 state = {n: t for n, t in state.items() if n not in layout.resized}
-        self._masked = len(self.classes) < heads.head_width(self.head)
+        self.masked = len(self.classes) < heads.head_width(self.head)
         overwrite(self.module, state | self._fixed)
 
     def copy(self) -> Draft:
@@ -117,7 +117,7 @@ class Draft:
         layout = self.bank.layout
         state = {**(self.weights() if weights is None else weights), **self._fixed}
         swaps = {place: t for name, t in state.items() for place in self._places[name]}
-        if self._masked:
+        if self.masked:
             bias = heads.masked_bias(self.head, self.classes)
             fixed = f"{layout.head}.bias" in self._fixed
             swaps[f"{layout.head}.bias"] = bias.detach() if fixed else bias
@@ -136,7 +136,7 @@ class Draft:
         # The module may have scaled the bias that marks absent classes for the loss.
         return (
             logits.masked_fill(bias < heads.ABSENT / 2, heads.ABSENT)
-            if self._masked
+            if self.masked
             else logits
         )
 

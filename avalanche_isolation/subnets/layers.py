@@ -96,8 +96,7 @@ class Layer:
         """Let the task train, and in the end own, the free entries under ``mask``."""
         self.keep = (self.free & mask) | self.private
         self.keeps_all = bool(self.keep.all())
-        ones = self.values.new_ones(())
-        self.gate = ones if self.keeps_all else self.keep.to(self.values.dtype)
+        self.gate = self.keep.view(torch.uint8)  # Numbers, in no memory of their own.
 
     def make_private(self) -> None:
         """Train a whole copy of this tensor. It counts against the budget."""

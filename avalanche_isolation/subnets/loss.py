@@ -25,6 +25,12 @@ def _on_columns(criterion: Any, logits: Tensor, y: Tensor, columns: Tensor) -> T
     return criterion(logits[:, columns], torch.searchsorted(columns, y))
 
 
+def is_narrow(criterion: Any, logits: Tensor) -> bool:
+    """Whether the criterion has class weights of another width than the logits."""
+    weight = getattr(criterion, "weight", None)
+    return isinstance(weight, Tensor) and weight.shape[-1:] != logits.shape[1:]
+
+
 def task_loss(criterion: Any, logits: Tensor, y: Tensor, *, training: bool) -> Tensor:
     """The loss in which absent classes play no part, under label smoothing too.
 
@@ -33,11 +39,9 @@ def task_loss(criterion: Any, logits: Tensor, y: Tensor, *, training: bool) -> T
     """
     soft = y.is_floating_point()
     width = y.shape[-1] if soft else int(y.max()) + 1
-    weight = getattr(criterion, "weight", None)
-    narrow = isinstance(weight, Tensor) and weight.shape[-1:] != logits.shape[1:]
     if width > logits.shape[1]:
         logits = pad_logits(logits, width)
-    elif not narrow and not logits.min() < ABSENT / 2:
+    elif not is_narrow(criterion, logits) and not logits.min() < ABSENT / 2:
         return criterion(logits, y)
     present = ~(logits < ABSENT / 2)
     rows = torch.arange(len(y), device=y.device)

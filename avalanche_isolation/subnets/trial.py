@@ -93,7 +93,8 @@ def fit(
             _backward(draft, lesson, x, y, sums if watch else None, share)
         optimizer.step()
         if watch and (step + 1) % lesson.steps == 0:
-            watch({name: total / lesson.steps for name, total in sums.items()})
+            optimizer.zero_grad()
+            watch({name: total.div_(lesson.steps) for name, total in sums.items()})
             sums = {}
     draft.gates.zero_grad()
 
@@ -241,7 +242,7 @@ class Trial:
             _backward(draft, self._lesson, x, y, sums)
             count += 1
         draft.gates.zero_grad()
-        return {name: total / count for name, total in sums.items()}
+        return {name: total.div_(count) for name, total in sums.items()}
 
     @torch.no_grad()
     def _outputs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

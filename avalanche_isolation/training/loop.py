@@ -38,6 +38,10 @@ class WholeBatches(SupervisedTemplate):
             problems.append(Problem("precision", reason, "give fp32 or bf16"))
         raise_any(problems)
         super().__init__(**kwargs)
+        if kwargs.get("evaluator", ...) is None:
+            # Avalanche's stand-in would copy the experience in every callback.
+            self.plugins.remove(self.evaluator)
+        self._train_loader: Any = None
         self._stepping = Stepping(precision, channels_last, accumulate)
         self._share = 1.0
 

@@ -1,14 +1,13 @@
 """How much faster an augmented sample loads than on Avalanche's per-sample PIL path.
 
-Run ``python benchmarks/speed/loading.py``. Each side shifts, mirrors and normalises
-the same 32x32 colour images in shuffled batches, without worker processes.
+Each side shifts, mirrors and normalises the same 32x32 colour images in shuffled
+batches, without worker processes.
 """
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Iterable
+from collections import deque
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from torchvision import transforms
 
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.benchmarks.loading import batch_loader
+from benchmarks.speed.rivals import BATCH
+from benchmarks.speed.timing import Ratios, alternate
 
 
 class _Pictures:
@@ -52,36 +53,19 @@ def _pil_dataset(dataset: Any) -> AvalancheDataset:
     )
 
 
-def _seconds(loader: Iterable[Any]) -> float:
-    start = time.process_time()
-    for _ in loader:
-        pass
-    return time.process_time() - start
-
-
-def loading_speedup(repeats: int = 9, batch_size: int = 64) -> dict[str, float]:
-    """Return the PIL path's processor time over ours, the median of interleaved epochs.
-
-    :return: The ratio for ``batch_loader``, and for our datasets in
-        ``avalanche_loader``, which stock strategies use.
-    """
-    benchmark = heterogeneous_benchmark(["digits_coloured"], augment="flip")
+def speedup(data_root: str, repeats: int = 9) -> Ratios:
+    """The PIL path's time over ours, in our loader and in stock strategies' own."""
+    benchmark = heterogeneous_benchmark(
+        ["cifar10"], data_root=data_root, train_limit=2000, augment="flip"
+    )
     dataset = benchmark.train_stream[0].dataset
-    options: dict[str, Any] = {"batch_size": batch_size, "shuffle": True}
-    reference = TaskBalancedDataLoader(_pil_dataset(dataset), **options)
+    options: dict[str, Any] = {"batch_size": BATCH, "shuffle": True}
+    theirs = TaskBalancedDataLoader(_pil_dataset(dataset), **options)
     ours: dict[str, Any] = {
-        "batch_loader": batch_loader(dataset, **options),
-        "avalanche_loader": TaskBalancedDataLoader(dataset, **options),
+        "loading": batch_loader(dataset, **options),
+        "loading, stock loader": TaskBalancedDataLoader(dataset, **options),
     }
-    ratios: dict[str, list[float]] = {name: [] for name in ours}
-    for _ in range(1 + repeats):  # The first round warms up.
-        baseline = _seconds(reference)
-        for name, loader in ours.items():
-            ratios[name].append(baseline / _seconds(loader))
-    return {name: statistics.median(found[1:]) for name, found in ratios.items()}
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for name, ratio in loading_speedup().items():
-        print(f"{name}: {ratio:.1f} times as fast as the PIL path")
+    return {
+        name: alternate(partial(deque, theirs, 0), partial(deque, loader, 0), repeats)
+        for name, loader in ours.items()
+    }

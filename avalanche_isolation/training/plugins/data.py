@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from avalanche_isolation.benchmarks.loading import batch_loader
+from avalanche_isolation.benchmarks.loading import batch_loader, same_rows
 
 _HELD_OUT = 0.1
 
@@ -71,11 +71,13 @@ class Split:
     :ivar own: The experience's own samples in ``whole``.
     :ivar own_rest: ``own`` without the held-out samples.
     :ivar held_out: Those samples, or ``None``.
+    :ivar plain: Whether ``whole`` is known to be the experience's rows and no others.
     """
 
     def __init__(self, whole: Any, experience: Any, holds_out: bool):
         self.whole = self.rest = self.own = whole
         self.held_out = None
+        self.plain = same_rows(whole, experience.dataset)
         is_own = torch.ones(len(whole), dtype=torch.bool)
         if len(whole) != len(experience.dataset):
             classes = torch.tensor(classes_of(experience))

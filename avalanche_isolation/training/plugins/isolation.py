@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -86,6 +87,7 @@ class IsolationPlugin(SupervisedPlugin):
         self._random: dict[str, Any] | None = None
         self._frozen_count = 0  # What the clock will say once it has been told.
         self._position: int | None = None
+        self._vouched: list[tuple[Tensor, int]] = []
 
     def _core(self, strategy: Any) -> Core:
         if not isinstance(strategy.model, IsolatedModel):
@@ -208,9 +210,24 @@ class IsolationPlugin(SupervisedPlugin):
             run.prune()
             run.retrain(kwargs)
 
+    def _vouch_for(self, batch: Any) -> None:
+        """Note a batch of one task's rows: reading its labels would make a GPU wait."""
+        self._vouched = [(labels, labels._version) for labels in batch[1:]]
+
+    def _is_own(self, strategy: Any) -> bool:
+        """Whether the batch was vouched for, and no plugin has changed its labels."""
+        pairs = zip_longest(strategy.mbatch[1:], self._vouched, fillvalue=(None, 0))
+        return (
+            self._run is not None
+            and self._run.split.plain
+            and all(now is then and now._version == age for now, (then, age) in pairs)
+        )
+
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
-        batch = strategy.mbatch
-        strategy.model._core.batch = (batch[0], batch[-1]) if len(batch) > 2 else None
+        batch, core = strategy.mbatch, strategy.model._core
+        core.batch = (batch[0], batch[-1]) if len(batch) > 2 else None
+        if self._is_own(strategy):
+            core.batch = batch[0], core.draft.label
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
         for penalty in self._run.penalties() if self._run else ():

@@ -14,7 +14,7 @@ from avalanche.training.plugins import (
 )
 from torch import Tensor
 
-from avalanche_isolation.subnets.loss import task_loss
+from avalanche_isolation.subnets.loss import is_narrow, task_loss
 
 
 class TaskCriterion:
@@ -44,7 +44,10 @@ class TaskCriterion:
         core, training = strategy.model._core, strategy.is_training
         if training and core.draft and core.batch and y is strategy.mb_y:
             own = core.batch[1] == core.draft.label
-            if not (core.bank.sharing.head or own.all()):
+            if own is True:  # The batch was vouched for.
+                if not (core.draft.masked or is_narrow(self.criterion, logits)):
+                    return self.criterion(logits, y)
+            elif not (core.bank.sharing.head or own.all()):
                 if not own.any():
                     return logits.new_zeros((), requires_grad=True)
                 logits, y = logits[own], y[own]

@@ -232,6 +232,9 @@ class Run:
                     epochs = self.epochs_after or self.lesson.epochs / 3
                     fit(draft, self.lesson, epochs, rates=self.peak_rates)
         self.check_finite(*draft.module.parameters())
+        # No later step needs these three dense copies, and the peak is still to come.
+        self.strategy.optimizer.state.clear()
+        draft.module.zero_grad()
         with self._trial("calibration") as trial:
             batches = (x for x, _ in trial.batches() if len(x) > 1)
             draft.calibrate(itertools.islice(batches, _CALIBRATION_BATCHES))

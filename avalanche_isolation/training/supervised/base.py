@@ -19,6 +19,7 @@ from avalanche_isolation._errors import (
     raise_any,
     refusal,
 )
+from avalanche_isolation.benchmarks.loading import Batches
 from avalanche_isolation.models import IsolatedModel, state
 from avalanche_isolation.subnets import storage
 from avalanche_isolation.subnets.layout import model_problems
@@ -130,6 +131,12 @@ class IsolatingStrategy(WholeBatches):
             return Shard(self._ranks, self.adapted_dataset, size, shuffle, options)
         return super()._loader(size, shuffle, options)
 
+    def _unpack_minibatch(self) -> None:
+        super()._unpack_minibatch()
+        sliced = isinstance(self.dataloader, Batches)
+        if self.is_training and sliced and self.dataloader is self._train_loader:
+            self._isolation._vouch_for(self.mbatch)
+
     def _before_training_exp(self, **kwargs: Any) -> None:
         self._replica = None
         super()._before_training_exp(**kwargs)
@@ -141,6 +148,9 @@ class IsolatingStrategy(WholeBatches):
     def _logits(self) -> Tensor:
         if self._replica is not None and self.is_training:
             return self._replica(self.mb_x)
+        batch = self.model._core.batch
+        if batch is not None and batch[0] is self.mb_x:
+            return self.model(*batch)
         return super()._logits()
 
     def save(self, path: str | os.PathLike[str]) -> None:

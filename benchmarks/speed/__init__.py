@@ -1,0 +1,1 @@
+"""What isolation costs, as ratios in one run: ``python -m benchmarks.speed``."""

@@ -1,0 +1,62 @@
+"""Measure every ratio of docs/performance.md, on one thread.
+
+    python -m benchmarks.speed DATA_ROOT [GROUP ...]
+
+The ratios go to ``benchmarks/results/speed.json``, replacing those of the same groups.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import statistics
+import warnings
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed import decoding, inference, loading, memory, steps, whole
+
+GROUPS = {
+    "cnn": steps.cnn,
+    "resnet": steps.resnet,
+    "packnet": steps.packnet,
+    "options": steps.options,
+    "methods": whole.methods,
+    "epoch": whole.epoch,
+    "predicting": inference.predicting,
+    "loading": loading.speedup,
+    "decoding": decoding.scaling,
+    "memory": memory.peak,
+}
+RESULTS = Path(__file__).parents[1] / "results" / "speed.json"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data_root")
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - GROUPS.keys():
+        parser.error(f"{sorted(unknown)} are not among {list(GROUPS)}")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")  # Such short runs learn little, and say so.
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    for group in arguments.groups or GROUPS:
+        ratios = GROUPS[group](arguments.data_root)
+        for name, values in ratios.items():
+            low, high, median = min(values), max(values), statistics.median(values)
+            print(f"{name:32}{median:8.3f}  ({low:.3f} to {high:.3f})", flush=True)
+        stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        stored[group] = {
+            "processor": processor[:1],
+            "torch": torch.__version__,
+            "ratios": {n: [round(v, 4) for v in found] for n, found in ratios.items()},
+        }
+        lines = [f"{json.dumps(key)}: {json.dumps(stored[key])}" for key in stored]
+        RESULTS.write_text("{" + ",\n".join(sorted(lines)) + "}\n")
+
+
+if __name__ == "__main__":
+    main()
