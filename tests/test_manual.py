@@ -1,7 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its tables are the results."""
 
 import re
-import runpy
 from pathlib import Path
 
 import nbformat
@@ -9,17 +8,18 @@ import pytest
 from nbclient import NotebookClient
 from PIL import Image
 
-ROOT = Path(__file__).parents[1]
-TABLES = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
+from benchmarks import tables
+from benchmarks.tables import ROOT
+
 CODE = re.compile(r"(?<!<!-- not run -->\n)```python\n(.*?)```", re.DOTALL)
 
-pages = pytest.mark.parametrize("page", TABLES["pages"](), ids=lambda page: page.name)
+pages = pytest.mark.parametrize("page", tables.pages(), ids=lambda page: page.name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in TABLES["pages"]() if CODE.search(page.read_text("utf-8"))],
+    [page for page in tables.pages() if CODE.search(page.read_text("utf-8"))],
     ids=lambda page: page.name,
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
@@ -34,7 +34,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 @pages
 def test_the_tables_are_those_of_the_committed_results(page):
     text = page.read_text("utf-8")
-    assert TABLES["filled"](text) == text, "run python benchmarks/tables.py"
+    assert tables.filled(text) == text, "run python -m benchmarks.tables"
 
 
 @pages
@@ -54,12 +54,18 @@ def test_the_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "expected"),
-    [("quick_start", r"BWT 0\.0\n"), ("comparison", r"GRAPA +\d+\.\d +0\.0\n")],
+    ("name", "expected", "figures"),
+    [
+        ("quick_start", r"BWT 0\.0\n", 2),
+        ("comparison", r"GRAPA +\d+\.\d +0\.0\n", 2),
+        ("routing", r"RoutedAdaptCL +9\d\.\d +0\.0\n", 3),
+        ("own_data", r"same logits: True\n", 1),
+        ("new_policy", r"both +\d+\.\d +0\.0 ", 1),
+    ],
 )
-def test_a_notebook_runs_and_shows_no_forgetting(name, expected, tmp_path):
+def test_a_notebook_runs_and_shows_no_forgetting(name, expected, figures, tmp_path):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert re.search(expected, "".join(output.get("text", "") for output in outputs))
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == figures

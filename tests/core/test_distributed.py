@@ -20,24 +20,24 @@ def same(one, other):
     )
 
 
-def torchrun(folder):
+def torchrun(folder, *program):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     where = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
     launcher = [sys.executable, "-m", "torch.distributed.run", *where]
     subprocess.run(
-        [*launcher, "--nproc-per-node", "2", "-m", "tests.core.ranks", folder],
-        cwd=Path(__file__).parents[2],
+        [*launcher, "--nproc-per-node", "2", *program],
+        cwd=folder,
         env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
         check=True,
         timeout=900,
     )
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
 @pytest.mark.slow
 def test_two_ranks_train_one_model(tmp_path):
-    first, second = torchrun(tmp_path)
+    torchrun(Path(__file__).parents[2], "-m", "tests.core.ranks", tmp_path)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     for name in (method.__name__ for method in METHODS):
         assert same(first[name]["state"], second[name]["state"]), name
         assert first[name]["records"] == second[name]["records"], name

@@ -1,25 +1,26 @@
-"""Write the manual's tables and figures from the committed results.
-
-    python benchmarks/tables.py
-
-A page asks for a table with ``<!-- results: STUDY COLUMN ... -->``, and everything up
-to ``<!-- end -->`` is replaced. A study is the name of its protocol.
-"""
+"""A study's table, with the columns that a page names."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from avalanche_isolation.experiments import load_runs, paired_differences, summarise
 from avalanche_isolation.experiments.results import load_studies
 from avalanche_isolation.experiments.summary import Spread, Summary, spread
 
-ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks" / "results" / "manual"
-_BLOCK = re.compile(r"(<!-- results: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+RESULTS = Path(__file__).parents[1] / "results" / "manual"
+
+
+def summaries_of(*studies: str) -> list[Summary]:
+    """The committed runs of these protocols, gathered over their seeds."""
+    return [s for study in studies for s in summarise(load_runs(RESULTS, study))]
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A Markdown table."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def _text(value: Spread | None, scale: float = 1, form: str = ".1f") -> str:
@@ -44,10 +45,15 @@ def _each_task(summary: Summary) -> str:
     return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
 
 
+def _when_learned(summary: Summary) -> str:
+    return _text(spread(result.matrix[0][0] for result in summary.results.values()))
+
+
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "seeds": ("seeds", lambda s: str(len(s.results))),
     "tasks": ("by task", _each_task),
+    "fresh": ("first task, when learned", _when_learned),
     "first10": ("first ten tasks", _over(slice(10))),
     "last10": ("last ten tasks", _over(slice(-10, None))),
     "last5": ("last five tasks", _over(slice(-5, None))),
@@ -78,41 +84,12 @@ def _method(summary: Summary) -> str:
 
 def table(study: str, *names: str) -> str:
     """A study's Markdown table, with the named :data:`COLUMNS` or ``gap``."""
-    summaries = summarise(load_runs(RESULTS, study))
+    summaries = summaries_of(study)
     columns = [("method", _method)]
+    if len({summary.group.model for summary in summaries}) > 1:
+        columns.insert(0, ("network", lambda summary: summary.group.model))
     if len({summary.group.stream for summary in summaries}) > 1:
         columns.insert(0, ("stream", lambda summary: summary.group.stream))
     columns += [_gaps(study, summaries) if n == "gap" else COLUMNS[n] for n in names]
-    rows = [[title for title, _ in columns], ["---"] * len(columns)]
-    rows += [[cell(summary) for _, cell in columns] for summary in summaries]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def filled(page: str) -> str:
-    """A page's text with every table written afresh."""
-    return _BLOCK.sub(lambda m: m[1] + table(*m[2].split()) + m[3], page)
-
-
-def pages() -> list[Path]:
-    """The README and the manual."""
-    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def draw_sizes() -> None:
-    """Draw accuracy against stored bytes for each stream of ``plus-main``."""
-    from avalanche_isolation.evaluation.plots import plot_accuracy_against_bytes
-
-    points: dict[str, dict[str, tuple[float, list[float]]]] = {}
-    for summary in summarise(load_runs(RESULTS, "plus-main")):
-        results = summary.results.values()
-        point = fmean(r.stored_bytes for r in results), [r.acc for r in results]
-        points.setdefault(summary.group.stream, {})[summary.group.method] = point
-    for stream, methods in points.items():
-        path = ROOT / "docs" / "figures" / f"bytes-{stream}.png"
-        plot_accuracy_against_bytes(methods).savefig(path, dpi=130)
-
-
-if __name__ == "__main__":
-    draw_sizes()
-    for path in pages():
-        path.write_text(filled(path.read_text("utf-8")), "utf-8")
+    rows = ([cell(summary) for _, cell in columns] for summary in summaries)
+    return markdown([title for title, _ in columns], rows)

@@ -1,0 +1,70 @@
+"""The manual's figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from avalanche_isolation.evaluation import plots
+from avalanche_isolation.experiments import details
+from benchmarks.tables.studies import summaries_of
+
+
+def _headline() -> Figure:
+    """Accuracy with task labels and without, with a dot for each seed."""
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    panels = {
+        "MFKT, with task labels": ("plus-main", "mfkt"),
+        "MUCF, with task labels": ("plus-main", "mucf"),
+        "MNIST strong, without labels": ("routing-lenet", "mnist-strong"),
+    }
+    names = {
+        "independent": "separate networks",
+        "grapa-plus": "GRAPAPlus",
+        "grapa": "GRAPA",
+        "wsn": "WSN",
+        "h2": "H2",
+        "packnet-private": "PackNet",
+        "adaptcl-routed": "RoutedAdaptCL",
+        "adaptcl": "AdaptCL",
+    }
+    for axes, title in zip(figure.subplots(1, 3), panels, strict=True):
+        study, stream = panels[title]
+        for summary in summaries_of(study):
+            method = summary.group.method
+            if summary.group.stream == stream and method in names:
+                seeds = [result.acc for result in summary.results.values()]
+                ours = method in ("grapa-plus", "adaptcl-routed")
+                colour = "#d55e00" if ours else "#555555"
+                axes.plot(seeds, [names[method]] * len(seeds), ".", c=colour, alpha=0.5)
+                axes.plot(fmean(seeds), names[method], "|", c=colour, ms=14, mew=2)
+        axes.margins(0.12)
+        axes.invert_yaxis()
+        axes.set_title(title, size=9)
+        axes.set_xlabel("average accuracy (%)", size=8)
+        axes.tick_params(labelsize=8)
+        axes.grid(axis="x", alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def figures() -> Iterator[tuple[str, Figure]]:
+    """Each figure under the name of its file."""
+    yield "headline", _headline()
+    for stream in "mfkt", "mucf":
+        points = {
+            s.group.method: (
+                fmean(result.stored_bytes for result in s.results.values()),
+                [result.acc for result in s.results.values()],
+            )
+            for s in summaries_of("plus-main")
+            if s.group.stream == stream
+        }
+        yield f"bytes-{stream}", plots.plot_accuracy_against_bytes(points)
+    full = {s.group.method: s.first for s in summaries_of("adaptcl-lenet")}
+    curves = {method: result.curves for method, result in full.items()}
+    adaptcl = full["adaptcl"]
+    yield "lenet-curves", plots.plot_accuracy_curves(curves, adaptcl.experiences)
+    yield "lenet-keep-ratios", plots.plot_keep_ratios(details.unpack_records(adaptcl))

@@ -1,0 +1,70 @@
+"""Our figures beside the published ones.
+
+``published.csv`` lists those under the names of our protocols and stand-in streams.
+"""
+
+from __future__ import annotations
+
+import csv
+from pathlib import Path
+
+from avalanche_isolation.experiments.summary import Summary
+from benchmarks.tables.studies import markdown, summaries_of
+
+_SCORES = ("acc", "bwt", "fwt")
+
+
+def _family(summary: Summary) -> str:
+    return summary.group.sweeps.get("method", {}).get("family", summary.group.method)
+
+
+def _published(summary: Summary) -> list[str]:
+    """ACC, BWT and FWT, as far as the source has them."""
+    key = [summary.study.removesuffix("-small"), summary.group.stream, _family(summary)]
+    rows = csv.reader(Path(__file__).with_name("published.csv").read_text().split("\n"))
+    return [value for row in rows if row[:3] == key for value in row[3:] if value]
+
+
+def _ours(summary: Summary) -> list[str]:
+    found = (summary[score] for score in _SCORES)
+    return [f"{value.mean:.1f}" for value in found if value is not None]
+
+
+def accuracies(*studies: str) -> str:
+    """ACC for each method and stream, with the published one in brackets."""
+    table: dict[str, dict[str, str]] = {}
+    for summary in summaries_of(*studies):
+        cell = [_ours(summary)[0], *(f"({acc})" for acc in _published(summary)[:1])]
+        table.setdefault(_family(summary), {})[summary.group.stream] = " ".join(cell)
+    streams = list(next(iter(table.values())))
+    rows = ([method, *(row[s] for s in streams)] for method, row in table.items())
+    return markdown(["method", *streams], rows)
+
+
+def transfer(*studies: str) -> str:
+    """ACC / BWT / FWT: published, and ours for each study and kind of statistics."""
+    table: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for summary in summaries_of(*studies):
+        by_batch = summary.first.cell.settings.batch_statistics
+        column = "test-batch statistics" if by_batch else "eval mode"
+        key = summary.group.stream, _family(summary)
+        row = table.setdefault(key, {"published": _published(summary)})
+        row[summary.study if len(studies) > 1 else column] = _ours(summary)
+    columns = list(next(iter(table.values())))
+    rows = (
+        [*key, *(" / ".join(row.get(column, ())) for column in columns)]
+        for key, row in table.items()
+    )
+    return markdown(["stream", "method", *columns], rows)
+
+
+def capacity(study: str, stream: str) -> str:
+    """The percentage of the shared weights that no task owns, after every fifth."""
+    rows, counts = [], range(5, 21, 5)
+    for summary in summaries_of(study):
+        result = summary.first
+        if summary.group.stream == stream and result.tasks:
+            owned = [sum(task["owned"]) for task in result.tasks]
+            free = (1 - sum(owned[:n]) / sum(result.layers.values()) for n in counts)
+            rows.append([_family(summary), *(f"{100 * share:.2f}" for share in free)])
+    return markdown(["method", *(f"after {n} tasks" for n in counts)], rows)

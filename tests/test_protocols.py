@@ -1,0 +1,69 @@
+"""Each protocol at a paper's scale runs, on miniatures of the public datasets."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+from avalanche_isolation.benchmarks.catalog import STREAMS
+from avalanche_isolation.experiments import load_runs, request
+from avalanche_isolation.experiments.protocol import parse_protocol, read_document
+from tests.benchmarks import miniatures
+from tests.experiments.helpers import run
+
+PROTOCOLS = sorted(Path(__file__).parents[1].glob("benchmarks/protocols/papers/*.toml"))
+FULL = [path for path in PROTOCOLS if not path.stem.endswith("-small")]
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    for folder in "MNIST", "FashionMNIST", "KMNIST":
+        miniatures.mnist(tmp_path, monkeypatch, folder)
+    for name in "qmnist", "svhn", "cifar", "food101", "tiny_imagenet":
+        getattr(miniatures, name)(tmp_path, monkeypatch)
+    for domain in "sketch", "quickdraw", "clipart":
+        miniatures.domainnet(tmp_path, None, domain, STREAMS["domainnet"].classes)
+    for food in "bread", "apple":
+        miniatures.pacs(tmp_path, None, food)
+        (tmp_path / "PACS" / food).rename(tmp_path / food)
+    return tmp_path
+
+
+def shrunk(entry):
+    """An entry with a narrow network, and one value for each of its choices."""
+    entry = {"name": entry} if isinstance(entry, str) else dict(entry)
+    for grid in entry.keys() & {"sweep", "tune"}:
+        entry[grid] = {key: values[-1:] for key, values in entry[grid].items()}
+    if entry["name"] in ("cnn", "resnet18"):
+        entry["width"] = 2
+    return entry | {key: 1 for key in entry if key == "post_prune_epochs"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FULL, ids=lambda path: path.stem)
+def test_every_stream_network_and_method_runs(path, datasets, monkeypatch):
+    document = read_document(path)
+    parse_protocol(document, path.stem, path.parent)
+    document.pop("reference", None)
+    kinds = {kind: document[kind] for kind in ("streams", "models", "methods")}
+    count = max(map(len, kinds.values()))
+    for entries in itertools.islice(
+        zip(*map(itertools.cycle, kinds.values()), strict=True), count
+    ):
+        one = {kind: [shrunk(e)] for kind, e in zip(kinds, entries, strict=True)}
+        small = document | one | {"epochs": 2, "seeds": [0], "matrix": "ends"}
+        monkeypatch.setattr(request, "read_document", lambda _, small=small: small)
+        done = run(datasets, "", "--data-root", datasets)
+        assert done.status == 0, done.out + done.err
+        (found,) = load_runs(datasets / "out", "study")
+        assert None not in found.result.matrix[-1]
+
+
+def test_each_has_a_small_twin_with_the_same_methods():
+    def methods(path):
+        protocol = parse_protocol(read_document(path), path.stem, path.parent)
+        return {method.family for method in protocol.methods}
+
+    assert len(PROTOCOLS) == 2 * len(FULL) > 0
+    for path in FULL:
+        assert methods(path) == methods(path.with_stem(f"{path.stem}-small"))
