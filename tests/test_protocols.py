@@ -1,6 +1,5 @@
 """Each protocol at a paper's scale runs, on miniatures of the public datasets."""
 
-import itertools
 from pathlib import Path
 
 import pytest
@@ -36,6 +35,9 @@ def shrunk(entry):
         entry[grid] = {key: values[-1:] for key, values in entry[grid].items()}
     if entry["name"] in ("cnn", "resnet18"):
         entry["width"] = 2
+    if entry["name"] == "adaptcl":  # Two steps must leave the next domain some weights.
+        entry["alpha"] = 1
+        entry.get("sweep", {}).pop("alpha", None)
     return entry | {key: 1 for key in entry if key == "post_prune_epochs"}
 
 
@@ -47,10 +49,8 @@ def test_every_stream_network_and_method_runs(path, datasets, monkeypatch):
     document.pop("reference", None)
     kinds = {kind: document[kind] for kind in ("streams", "models", "methods")}
     count = max(map(len, kinds.values()))
-    for entries in itertools.islice(
-        zip(*map(itertools.cycle, kinds.values()), strict=True), count
-    ):
-        one = {kind: [shrunk(e)] for kind, e in zip(kinds, entries, strict=True)}
+    for turn in range(count):
+        one = {kind: [shrunk(es[turn % len(es)])] for kind, es in kinds.items()}
         small = document | one | {"epochs": 2, "seeds": [0], "matrix": "ends"}
         monkeypatch.setattr(request, "read_document", lambda _, small=small: small)
         done = run(datasets, "", "--data-root", datasets)
