@@ -72,9 +72,12 @@ def test_a_higher_alpha_prunes_more():
 
 def test_recurrent_layers_have_thresholds():
     benchmark = h.toy([(0, 1, 2)], shape=(5, 6))
-    model = h.trained(benchmark, Recurrent(torch.nn.LSTM), AdaptCL, alpha=1e-3).model
+    lax, model = (
+        h.trained(benchmark, Recurrent(torch.nn.LSTM), AdaptCL, alpha=alpha).model
+        for alpha in (0, 1e-2)
+    )
     for name in "rnn.weight_ih_l0", "rnn.weight_hh_l0":
-        assert 0 < model.keep_ratios()[name] < 0.9
+        assert 0 < model.keep_ratios()[name] < lax.keep_ratios()[name] - 0.03
     assert h.accuracy(model, benchmark, 0) > 0.9
 
 

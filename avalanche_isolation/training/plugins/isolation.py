@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -216,11 +215,15 @@ class IsolationPlugin(SupervisedPlugin):
 
     def _is_own(self, strategy: Any) -> bool:
         """Whether the batch was vouched for, and no plugin has changed its labels."""
-        pairs = zip_longest(strategy.mbatch[1:], self._vouched, fillvalue=(None, 0))
+        labels = strategy.mbatch[1:]
         return (
             self._run is not None
             and self._run.split.plain
-            and all(now is then and now._version == age for now, (then, age) in pairs)
+            and len(labels) == len(self._vouched)
+            and all(
+                now is then and then._version == age
+                for now, (then, age) in zip(labels, self._vouched, strict=True)
+            )
         )
 
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
