@@ -1,4 +1,4 @@
-"""Measure every ratio of docs/performance.md, on one thread.
+"""Measure every ratio of docs/performance.md, on one thread. Linux only.
 
     python -m benchmarks.speed DATA_ROOT [GROUP ...]
 
@@ -8,6 +8,7 @@ The ratios go to ``benchmarks/results/speed.json``, replacing those of the same 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import re
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from avalanche_isolation.experiments.workers import keep_freed_memory
 from benchmarks.speed import decoding, inference, loading, memory, steps, whole
 
 GROUPS = {
@@ -41,6 +43,9 @@ def main() -> None:
     if unknown := set(arguments.groups) - GROUPS.keys():
         parser.error(f"{sorted(unknown)} are not among {list(GROUPS)}")
     torch.set_num_threads(1)
+    # Page faults would otherwise hit the rivals' threads by chance, by up to a third.
+    keep_freed_memory()
+    ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
     warnings.simplefilter("ignore")  # Such short runs learn little, and say so.
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     for group in arguments.groups or GROUPS:

@@ -18,13 +18,14 @@ Method = Callable[..., Any]
 _TEN_CLASSES = ("mnist", "fashion_mnist", "kmnist", "usps", "cifar10", "food101")
 
 
-def tasks(data_root: str, count: int, batches: int) -> Any:
+def tasks(data_root: str, count: int, batches: int, size: int = 32) -> Any:
     """Up to six tasks of ten classes, so that one head suits them all."""
     return heterogeneous_benchmark(
         _TEN_CLASSES[:count],
         data_root=data_root,
         train_limit=batches * BATCH,
         test_limit=256,
+        image_size=size,
     )
 
 

@@ -60,13 +60,13 @@ def cnn(data_root: str) -> Ratios:
         "learned reuse": partial(GRAPAPlus, router=False, post_prune_epochs=0),
         "thresholds and learned reuse": partial(RoutedAdaptCL, router=False),
     }
-    return _against(Naive, methods, LightCNN, tasks(data_root, 6, 17), turn=2)
+    return _against(Naive, methods, LightCNN, tasks(data_root, 6, 33), turn=2)
 
 
 def resnet(data_root: str) -> Ratios:
     """At its full width."""
     methods = {"fixed gate, resnet18": _FIXED_GATE}
-    return _against(Naive, methods, ResNet18, tasks(data_root, 4, 3), turn=1)
+    return _against(Naive, methods, ResNet18, tasks(data_root, 6, 4), turn=1)
 
 
 def packnet(data_root: str) -> Ratios:
@@ -90,4 +90,4 @@ def options(data_root: str) -> Ratios:
         "channels_last": partial(plain, channels_last=True),
     }
     network = partial(torchvision.models.resnet18, num_classes=10)
-    return _against(plain, methods, network, tasks(data_root, 4, 5), turn=1)
+    return _against(plain, methods, network, tasks(data_root, 4, 5, size=64), turn=1)

@@ -197,6 +197,7 @@ class Run:
         """End the base phase: settle the gates, choose a rate and prune."""
         draft, lesson = self.draft, self.lesson
         self.check_finite(*draft.module.parameters())
+        draft.module.zero_grad()
         draft.settle()
         with self._trial("allocation") as trial:
             least, rate = (
@@ -225,6 +226,9 @@ class Run:
         """Freeze the task. Until the last line, the model does not change."""
         draft, experience = self.draft, self.strategy.experience
         self._check_draft()
+        # No later step needs these three dense copies, and the peak is still to come.
+        self.strategy.optimizer.state.clear()
+        draft.module.zero_grad()
         if not self.pruned:  # Training stopped early, or has no epochs after pruning.
             self.prune()
             if self.retrains:
@@ -232,9 +236,6 @@ class Run:
                     epochs = self.epochs_after or self.lesson.epochs / 3
                     fit(draft, self.lesson, epochs, rates=self.peak_rates)
         self.check_finite(*draft.module.parameters())
-        # No later step needs these three dense copies, and the peak is still to come.
-        self.strategy.optimizer.state.clear()
-        draft.module.zero_grad()
         with self._trial("calibration") as trial:
             batches = (x for x, _ in trial.batches() if len(x) > 1)
             draft.calibrate(itertools.islice(batches, _CALIBRATION_BATCHES))
