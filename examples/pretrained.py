@@ -15,7 +15,7 @@ from avalanche.training.plugins import EvaluationPlugin
 
 from avalanche_isolation import GRAPAPlus
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.training.baselines import LinearDecayPlugin
+from avalanche_isolation.training import LinearDecayPlugin
 
 benchmark = named_benchmark(
     "pacs", data_root=sys.argv[1], scenario="task", train_limit=1000

@@ -23,7 +23,7 @@ from avalanche.benchmarks.utils.classification_dataset import (
     TaskAwareSupervisedClassificationDataset,
 )
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import Generator, Tensor
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from .cache import Pixels
@@ -43,11 +43,11 @@ class Renderer:
     permutation: np.ndarray | None = None
     augment: bool | str = False
 
-    def render(self, rows: Any, generator: Generator | None = None) -> Tensor:
+    def render(self, rows: Any) -> Tensor:
         """Gather, augment, permute and normalise a batch."""
         images = self.pixels.array.take(rows, axis=0)
         if self.augment:
-            images = _augmented(images, self.augment == "flip", generator)
+            images = _augmented(images, self.augment == "flip")
         if self.permutation is not None:
             flat = images.reshape(*images.shape[:2], -1)
             images = flat.take(self.permutation, axis=2).reshape(images.shape)
@@ -61,10 +61,10 @@ class Renderer:
         return self.render([row])[0]
 
 
-def _augmented(images: np.ndarray, flip: bool, generator: Generator | None) -> Any:
+def _augmented(images: np.ndarray, flip: bool) -> Any:
     count, channels, size, _ = images.shape
     margin = max(size // 8, 1)
-    draws = torch.rand(3, count, generator=generator, device="cpu").numpy()
+    draws = torch.rand(3, count, device="cpu").numpy()
     top, left = (draws[:2] * (2 * margin + 1)).astype(int)
     if flip:
         mirrored = draws[2] < 0.5
@@ -87,10 +87,10 @@ class _Rows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, at: Any, generator: Generator | None = None) -> list[Tensor]:
+    def batch(self, at: Any) -> list[Tensor]:
         labels = self.labels.take(at)
         tasks = np.full(len(labels), self.task, np.int64)
-        inputs = self.renderer.render(self.rows.take(at), generator)
+        inputs = self.renderer.render(self.rows.take(at))
         return [inputs, torch.from_numpy(labels), torch.from_numpy(tasks)]
 
 
@@ -208,7 +208,6 @@ class Batches:
     source: _Rows
     batch_size: int
     shuffle: bool
-    generator: Generator | None
     drop_last: bool = False
     pin_memory: bool = False
 
@@ -220,11 +219,9 @@ class Batches:
         count, size = len(self.source), self.batch_size
         order = np.arange(count)
         if self.shuffle:
-            order = torch.randperm(
-                count, generator=self.generator, device="cpu"
-            ).numpy()
+            order = torch.randperm(count, device="cpu").numpy()
         for start in range(0, len(self) * size, size):
-            batch = self.source.batch(order[start : start + size], self.generator)
+            batch = self.source.batch(order[start : start + size])
             yield [part.pin_memory() for part in batch] if self.pin_memory else batch
 
 
@@ -239,13 +236,12 @@ def batch_loader(
     *,
     batch_size: int,
     shuffle: bool,
-    generator: Generator | None = None,
     **dataloader_kwargs: Any,
 ) -> Batches | DataLoader[Any] | None:
     """Load ``[x, y, t]`` batches by slicing, or return ``None`` if that cannot be done.
 
     It can for an experience's dataset, its subsets, and their ``train()`` and
-    ``eval()`` views. Shuffling and augmentation draw on ``generator`` alone, if given.
+    ``eval()`` views.
 
     :param dataloader_kwargs: Arguments of :class:`torch.utils.data.DataLoader`.
     """
@@ -254,7 +250,9 @@ def batch_loader(
     options = {name: value for name, value in dataloader_kwargs.items() if value}
     if not torch.cuda.is_available():
         options.pop("pin_memory", None)
+    if "num_workers" not in options:
+        options.pop("persistent_workers", None)
     if set(options) <= {"drop_last", "pin_memory"}:
-        return Batches(dataset._direct, batch_size, shuffle, generator, **options)
+        return Batches(dataset._direct, batch_size, shuffle, **options)
     options.setdefault("collate_fn", _collate)
-    return DataLoader(dataset, batch_size, shuffle, generator=generator, **options)
+    return DataLoader(dataset, batch_size, shuffle, **options)

@@ -18,7 +18,8 @@ from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchm
 from avalanche_isolation.experiments.catalog import METHODS, MODELS, Entry, suggest
 from avalanche_isolation.experiments.cells import Cell, Part, Settings
 from avalanche_isolation.experiments.imports import parameters, resolve
-from avalanche_isolation.training.baselines import LinearDecayPlugin, TaskHeads
+from avalanche_isolation.training import LinearDecayPlugin
+from avalanche_isolation.training.baselines import TaskHeads
 
 EVAL_BATCH = 250
 _FROM_SETTINGS = {"data_root", "download", "seed", "name"}
@@ -162,7 +163,7 @@ def _method_options(
     raise_any(
         Problem(name, "this method does not take it", "leave it out")
         for name in stepping
-        if name not in known
+        if not known.keys() & {name, "**"}
     )
     options |= stepping
     if "criterion" in required:

@@ -93,7 +93,7 @@ def run(
         requested_protocol,
     )
 
-    check_backend(backend, device, ray_address, gpus_per_cell, retries)
+    check_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
     lists = {"methods": methods, "models": model, "seeds": seeds}
     settings = {"epochs": epochs, "train_limit": train_limit, "test_limit": test_limit}
     training = {"optimizer": optimizer, "lr": lr, "batch_size": batch_size}

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import site as python_site
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -69,6 +71,7 @@ class RayBackend:
                 patch.dict(os.environ, {} if self.address else _LOOPBACK)
             )
             ray = _import_ray()
+            home = stack.enter_context(tempfile.TemporaryDirectory())
             stack.callback(ray.shutdown)
             if self.address:
                 try:
@@ -78,16 +81,18 @@ class RayBackend:
                     remedy = "give HOST:PORT of a running head node, or leave it out"
                     raise refusal("--ray-address", reason, remedy) from None
             else:
-                home = stack.enter_context(tempfile.TemporaryDirectory())
                 with _as_configured(Path(home)):
                     ray.init(
                         "local", num_cpus=self.jobs, include_dashboard=False, **quiet
                     )
-                found = ray.cluster_resources().get("GPU", 0)
-                if found < self.gpus:
-                    reason = f"a cell asks for {self.gpus:g}, and Ray found {found:g}"
-                    remedy = "ask for fewer, or name a cluster with --ray-address"
-                    raise refusal("--gpus-per-cell", reason, remedy)
+            found = ray.cluster_resources().get("GPU", 0)
+            if found < self.gpus:
+                reason = f"a cell asks for {self.gpus:g}, and Ray found {found:g}"
+                remedy = "ask for fewer, or name a cluster that has them"
+                short = refusal("--gpus-per-cell", reason, remedy)
+                if not self.address:
+                    raise short
+                warnings.warn(f"{short} Waiting for the cluster to grow.", stacklevel=2)
             yield ray
 
 
@@ -132,6 +137,7 @@ def _keep(results: list[Result] | str, out: Path) -> str | None:
     if isinstance(results, str):
         return results
     for result in results:
+        shutil.rmtree(scratch_path(out, result.cell.key), ignore_errors=True)
         if not result_path(out, result.cell.key).exists():
             result.write(result_path(out, result.cell.key))
     return None
@@ -143,5 +149,7 @@ def _fault(error: Exception, out: Path, key: str, retries: int) -> str:
         temporary.write_text(str(error), encoding="utf-8")
     cause = getattr(error, "cause", None)
     if cause is None:
-        return f"its process died in each of {retries + 1} attempt(s) (see {log})"
+        died = f"its process died in each of {retries + 1} attempt(s)"
+        crashed = type(error).__name__ in ("WorkerCrashedError", "NodeDiedError")
+        return f"{died if crashed else type(error).__name__} (see {log})"
     return f"{type(cause).__name__}: {cause} (traceback in {log})"

@@ -20,7 +20,12 @@ DEFAULT_METHODS = [
 
 
 def check_backend(
-    name: str, device: str, address: str | None, gpus: float | None, retries: int | None
+    name: str,
+    device: str,
+    address: str | None,
+    gpus: float | None,
+    retries: int | None,
+    jobs: int | None,
 ) -> None:
     """Refuse flags that the backend would ignore or cannot meet."""
     if name not in ("joblib", "ray"):
@@ -34,6 +39,8 @@ def check_backend(
     if name == "ray" and (":" in device or (gpus is not None and device != "auto")):
         reason = "Ray gives each cell its device"
         raise refusal("--device", reason, "leave it out, and give --gpus-per-cell")
+    if address and jobs:
+        raise refusal("--jobs", "a cluster runs a cell on each core", "leave it out")
     if gpus is not None and not (gpus <= 1 or gpus.is_integer()):
         remedy = "give a whole number, or a fraction of one"
         raise refusal("--gpus-per-cell", f"{gpus:g} cannot be reserved", remedy)

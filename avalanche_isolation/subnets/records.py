@@ -35,7 +35,7 @@ class TaskRecord:
     :param rate: The share of the free weights that the task gave back.
     :param base_accuracy: Held-out accuracy before pruning, if a search measured it.
     :param keep_ratios: After each epoch, the share of each layer that the task saw.
-    :param extra_steps: Gradient steps outside Avalanche's loop: votes, searches and
+    :param extra_steps: Batches trained outside Avalanche's loop: votes, searches and
         retraining after an early stop.
     """
 

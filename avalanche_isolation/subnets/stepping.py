@@ -16,11 +16,13 @@ class Stepping:
     """The options of a step. None of them touches the weights' type or evaluation.
 
     :param accumulate: The number of batches whose gradients make one step.
+    :param sums: Whether the criterion adds up a batch's losses, and takes no mean.
     """
 
     precision: str = "fp32"
     channels_last: bool = False
     accumulate: int = 1
+    sums: bool = False
 
     def laid_out(self, x: Tensor) -> Tensor:
         """Images in the chosen memory format, which convolutions then pass on."""
@@ -43,8 +45,8 @@ class Stepping:
     def grouped(
         self, batches: Iterable[Sequence[Any]]
     ) -> Iterator[list[tuple[Any, float]]]:
-        """Each step's batches, with their shares of the step's samples."""
+        """Each step's batches, with their weights in its loss."""
         rest = iter(batches)
         while group := list(itertools.islice(rest, self.accumulate)):
             total = sum(len(batch[1]) for batch in group)
-            yield [(batch, len(batch[1]) / total) for batch in group]
+            yield [(b, 1 if self.sums else len(b[1]) / total) for b in group]

@@ -5,6 +5,7 @@ from avalanche_isolation.training.plugins import (
     GRAPAPlugin,
     GRAPAPlusPlugin,
     IsolationPlugin,
+    LinearDecayPlugin,
     RoutedAdaptCLPlugin,
 )
 from avalanche_isolation.training.supervised.base import IsolatingStrategy
@@ -31,6 +32,7 @@ __all__ = [
     "IsolatedPackNet",
     "IsolatingStrategy",
     "IsolationPlugin",
+    "LinearDecayPlugin",
     "PackNetStar",
     "RoutedAdaptCL",
     "RoutedAdaptCLPlugin",

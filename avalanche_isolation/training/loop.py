@@ -19,8 +19,8 @@ class WholeBatches(SupervisedTemplate):
 
     :param precision: ``"bf16"`` trains under autocast. Weights and evaluation keep
         the network's own type.
-    :param accumulate: The optimizer steps once for so many batches, on the mean
-        gradient of their samples. Only the update callbacks become rarer.
+    :param accumulate: The optimizer steps once for so many batches, as it would for
+        one large batch. Only the update callbacks become rarer.
     :param channels_last: Train on images in that memory format.
     """
 
@@ -42,7 +42,9 @@ class WholeBatches(SupervisedTemplate):
             # Avalanche's stand-in would copy the experience in every callback.
             self.plugins.remove(self.evaluator)
         self._train_loader: Any = None
-        self._stepping = Stepping(precision, channels_last, accumulate)
+        self._train_data: Any = None
+        sums = getattr(kwargs.get("criterion"), "reduction", None) == "sum"
+        self._stepping = Stepping(precision, channels_last, accumulate, sums)
         self._share = 1.0
 
     def _unpack_minibatch(self) -> None:
@@ -109,7 +111,8 @@ class WholeBatches(SupervisedTemplate):
     def make_train_dataloader(self, **kwargs: Any) -> None:
         if not self._loads(self.train_mb_size, True, kwargs, "drop_last"):
             super().make_train_dataloader(**kwargs)
-        self._train_loader = self.dataloader  # To tell if a plugin replaces it.
+        # To tell if a plugin replaces either.
+        self._train_loader, self._train_data = self.dataloader, self.adapted_dataset
 
     def make_eval_dataloader(self, **kwargs: Any) -> None:
         if not self._loads(self.eval_mb_size, False, kwargs):

@@ -32,9 +32,10 @@ def _against(
     network: Callable[[], nn.Module],
     benchmark: Any,
     turn: int = 8,
+    skip: int = 1,
     **options: Any,
 ) -> Ratios:
-    """Each later task is a repeat. Its first step, which allocates, is left out."""
+    """Each later task is a repeat. Its first ``skip`` batches allocate, untimed."""
     turns, timers, jobs = Turns(turn), {}, {}
     for name, method in {"reference": reference, **methods}.items():
         torch.manual_seed(0)
@@ -45,7 +46,7 @@ def _against(
     theirs = timers["reference"].steps
     return {
         name: [
-            sum(timers[name].steps[task][1:]) / sum(theirs[task][1:])
+            sum(timers[name].steps[task][skip:]) / sum(theirs[task][skip:])
             for task in range(1, len(theirs))
         ]
         for name in methods
@@ -90,4 +91,4 @@ def options(data_root: str) -> Ratios:
         "channels_last": partial(plain, channels_last=True),
     }
     network = partial(torchvision.models.resnet18, num_classes=10)
-    return _against(plain, methods, network, tasks(data_root, 4, 5, size=64), turn=1)
+    return _against(plain, methods, network, tasks(data_root, 4, 12, 64), 1, skip=4)

@@ -51,7 +51,6 @@ def _when_learned(summary: Summary) -> str:
 
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
-    "seeds": ("seeds", lambda s: str(len(s.results))),
     "tasks": ("by task", _each_task),
     "fresh": ("first task, when learned", _when_learned),
     "first10": ("first ten tasks", _over(slice(10))),

@@ -8,13 +8,13 @@ from torch import nn
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import named_benchmark
 from avalanche_isolation.models import MLP, LightCNN
+from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import (
     FairEWC,
     FairLwF,
     FairPackNet,
     FineTuning,
     Independent,
-    LinearDecayPlugin,
     TaskHeads,
 )
 
@@ -187,3 +187,17 @@ def test_packnet_lists_every_problem():
         make(FairPackNet, torch.optim.AdamW, rate=1.5, post_prune_epochs=3)
     places = [problem.place for problem in error.value.problems]
     assert places == ["post_prune_epochs", "rate", "weight_decay"]
+
+
+@pytest.mark.parametrize("kind", [FineTuning, FairEWC, FairPackNet, Independent])
+def test_new_heads_join_the_groups_of_the_networks_own(kind, tasks):
+    def by_shape(parameters, lr):
+        parameters = list(parameters)
+        groups = [[p for p in parameters if p.ndim == n] for n in (1, 2)]
+        return torch.optim.Adam([{"params": group} for group in groups], lr)
+
+    strategy = make(kind, by_shape, MLP(image_size=8))
+    strategy.train(tasks.train_stream[:2])
+    groups = strategy.optimizer.param_groups
+    assert [{p.ndim for p in group["params"]} for group in groups] == [{1}, {2}]
+    assert any(p.shape == (4,) for p in groups[0]["params"])  # The second head's bias.

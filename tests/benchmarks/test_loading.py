@@ -57,9 +57,9 @@ def test_every_loader_sees_the_same_batches(root, loader):
 def test_avalanches_loader_renders_whole_batches(root, monkeypatch):
     sizes, original = [], Renderer.render
 
-    def counted(self, rows, generator=None):
+    def counted(self, rows):
         sizes.append(len(rows))
-        return original(self, rows, generator)
+        return original(self, rows)
 
     monkeypatch.setattr(Renderer, "render", counted)
     list(TaskBalancedDataLoader(build(root).train_stream[0].dataset.train(), 16))
@@ -101,18 +101,15 @@ def test_concatenation_with_a_foreign_dataset_either_way_round(root):
         assert sorted(t.tolist()) == [1] * 36 + [9] * 2
 
 
-def test_the_loader_shuffles_each_epoch_from_its_generator_alone(root):
+def test_the_loader_shuffles_each_epoch_from_torchs_seed(root):
     dataset = build(root, augment=True).train_stream[0].dataset
 
     def loader(**options):
-        generator = torch.Generator().manual_seed(3)
-        return batch_loader(
-            dataset, batch_size=10, shuffle=True, generator=generator, **options
-        )
+        torch.manual_seed(3)
+        return batch_loader(dataset, batch_size=10, shuffle=True, **options)
 
-    state, epochs = torch.get_rng_state(), loader(num_workers=0, pin_memory=False)
+    epochs = loader(num_workers=0, pin_memory=False, persistent_workers=True)
     first, second = joined(epochs), joined(epochs)
-    assert torch.equal(torch.get_rng_state(), state)
     assert_equal(first, joined(loader()))
     assert first[1].bincount().tolist() == [12] * 3 and not torch.equal(
         first[1], second[1]

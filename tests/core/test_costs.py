@@ -81,6 +81,28 @@ def test_labels_that_a_plugin_changes_are_read(in_place):
     assert plugin.agrees == [True] * 20
 
 
+class Rehearse(SupervisedPlugin):
+    """Loads the first task's rows in place of a later one's."""
+
+    def __init__(self, dataset):
+        self.dataset, self.losses = dataset, []
+
+    def before_training_epoch(self, strategy, **kwargs):
+        if strategy.clock.train_exp_counter:
+            strategy.adapted_dataset = self.dataset
+            strategy.make_train_dataloader()
+
+    def after_training_iteration(self, strategy, **kwargs):
+        self.losses.append(strategy.loss.item())
+
+
+def test_another_tasks_rows_in_our_loader_train_nothing():
+    stream = digits().train_stream
+    plugin = Rehearse(stream[0].dataset)
+    h.make(h.quick, h.mlp(), plugins=[plugin], train_epochs=1).train(stream[:2])
+    assert min(plugin.losses[:20]) > 0 and plugin.losses[20:] == [0] * 20
+
+
 def test_a_strategy_that_has_trained_on_sliced_batches_can_be_copied():
     benchmark = digits()
     strategy = h.make(h.quick, h.mlp(), train_epochs=2, evaluator=None)

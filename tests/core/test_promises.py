@@ -164,9 +164,13 @@ def test_an_interrupted_experience_leaves_no_trace(step, alone):
     assert runs[1].clock.train_iterations == runs[0].clock.train_iterations
 
 
-def test_a_nan_loss_stops_the_run_and_names_the_learning_rate():
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_nan_loss_stops_the_run_and_names_the_learning_rate(alone):
     benchmark = h.two_tasks()
     strategy = h.make(h.quick, h.mlp(), h.sgd)
+    if alone:
+        plugins = [GRAPAPlugin(reuse=ReuseNone(), allocation=LinearDecay(3))]
+        strategy = h.make(Naive, IsolatedModel(h.mlp()), h.sgd, plugins=plugins)
     strategy.train(benchmark.train_stream[0])
     expected = h.logits(strategy.model, benchmark, 0)
     strategy.optimizer.param_groups[0]["lr"] = 1e12

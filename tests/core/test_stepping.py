@@ -1,11 +1,14 @@
 """Precision, gradient accumulation and the memory format."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from avalanche_isolation import GRAPA, AdaptCL, GRAPAPlus, IsolationError, RoutedAdaptCL
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.training.baselines import FineTuning, LinearDecayPlugin
+from avalanche_isolation.training import LinearDecayPlugin
+from avalanche_isolation.training.baselines import FineTuning
 from tests.core import helpers as h
 
 
@@ -20,14 +23,21 @@ def test_bf16_trains_under_autocast(method):
     assert h.accuracy(model, benchmark, 0) == 1
 
 
-@pytest.mark.parametrize("method", [GRAPA, RoutedAdaptCL, FineTuning])
-def test_accumulated_batches_train_as_one_large_batch(method):
+@pytest.mark.parametrize(
+    ("method", "reduction"),
+    [(GRAPA, "mean"), (RoutedAdaptCL, "mean"), (FineTuning, "mean"), (GRAPA, "sum")],
+)
+def test_accumulated_batches_train_as_one_large_batch(method, reduction):
     # 90 samples end each epoch with a short step, whose last batch is short too.
     benchmark = named_benchmark("digits", image_size=8, train_limit=90)
     x = h.tensors(benchmark.test_stream[1])[0]
 
     def logits(**options):
-        options |= {"optimizer": h.sgd, "plugins": [LinearDecayPlugin()]}
+        options |= {
+            "optimizer": partial(h.sgd, lr=3e-2 if reduction == "mean" else 1e-3),
+            "criterion": torch.nn.CrossEntropyLoss(reduction=reduction),
+            "plugins": [LinearDecayPlugin()],
+        }
         strategy = h.make(method, h.mlp(), **options)
         strategy.train(benchmark.train_stream[:2])
         return strategy.model(x, 1)

@@ -77,6 +77,7 @@ def test_more_gpus_than_there_are_is_refused(tmp_path):
         ("--backend dask", "give joblib or ray"),
         ("--ray-address auto", "add --backend ray"),
         ("--retries 0", "add --backend ray"),
+        ("--backend ray --ray-address 127.0.0.1:1 --jobs 2", "a cell on each core"),
         ("--backend ray --device cuda:1", "give --gpus-per-cell"),
         ("--backend ray --gpus-per-cell 1.5", "a fraction of one"),
     ],

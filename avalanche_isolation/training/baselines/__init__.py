@@ -3,7 +3,6 @@
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.independent import Independent
 from avalanche_isolation.training.baselines.packnet import FairPackNet
-from avalanche_isolation.training.baselines.schedule import LinearDecayPlugin
 from avalanche_isolation.training.baselines.shared import FairEWC, FairLwF, FineTuning
 
 __all__ = [
@@ -12,6 +11,5 @@ __all__ = [
     "FairPackNet",
     "FineTuning",
     "Independent",
-    "LinearDecayPlugin",
     "TaskHeads",
 ]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation.training.baselines.heads import PerTask
+from avalanche_isolation.training.baselines.heads import PerTask, TaskHeads
 from avalanche_isolation.training.loop import WholeBatches
 
 _FORMAT = "avalanche-isolation-baseline/1"
@@ -42,6 +42,11 @@ class Baseline(WholeBatches, Naive):
         if self.told_experience:
             return self.model(self.mb_x, self.experience.logging().current_experience)
         return super()._logits()
+
+    def make_optimizer(self, **kwargs: Any) -> None:
+        if isinstance(self.model, TaskHeads):
+            self.model._join(self.optimizer)
+        super().make_optimizer(**kwargs)
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         # Momentum left by one task would only disturb the next.

@@ -116,11 +116,21 @@ class TaskHeads(PerTask):
         replace(network, name, nn.Identity())
         self.body = network
         self.heads = nn.ModuleDict()
-        self._features = layer.in_features
+        self._original = (layer,)  # In a tuple, so that it is no part of the model.
 
     def add(self, task: int, width: int) -> None:
         super().add(task, width)
-        self.heads[str(task)] = nn.Linear(self._features, width)
+        self.heads[str(task)] = nn.Linear(self._original[0].in_features, width)
+
+    def _join(self, optimizer: torch.optim.Optimizer) -> None:
+        """Put new heads in the groups of the original, which Avalanche cannot guess."""
+        groups = optimizer.param_groups
+        place = {id(p): group for group in groups for p in group["params"]}
+        heads = [*self._original, *self.heads.values()]
+        for name in "weight", "bias":
+            parts = [getattr(head, name) for head in heads]
+            home = next((place[id(p)] for p in parts if id(p) in place), groups[0])
+            home["params"] += [p for p in parts[1:] if id(p) not in place]
 
     def logits(self, x: Tensor, task: int) -> Tensor:
         return self.heads[str(task)](self.body(x))

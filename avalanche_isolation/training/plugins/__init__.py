@@ -1,4 +1,4 @@
-"""Plugins that make any supervised strategy over an ``IsolatedModel`` isolate tasks."""
+"""Plugins that isolate tasks in any supervised strategy, and a schedule for them."""
 
 from avalanche_isolation.training.plugins.isolation import IsolationPlugin
 from avalanche_isolation.training.plugins.ours import (
@@ -6,11 +6,13 @@ from avalanche_isolation.training.plugins.ours import (
     RoutedAdaptCLPlugin,
 )
 from avalanche_isolation.training.plugins.papers import AdaptCLPlugin, GRAPAPlugin
+from avalanche_isolation.training.plugins.schedule import LinearDecayPlugin
 
 __all__ = [
     "AdaptCLPlugin",
     "GRAPAPlugin",
     "GRAPAPlusPlugin",
     "IsolationPlugin",
+    "LinearDecayPlugin",
     "RoutedAdaptCLPlugin",
 ]

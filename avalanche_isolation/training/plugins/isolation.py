@@ -86,6 +86,7 @@ class IsolationPlugin(SupervisedPlugin):
         self._random: dict[str, Any] | None = None
         self._frozen_count = 0  # What the clock will say once it has been told.
         self._position: int | None = None
+        self._groups: list[dict[str, Any]] = []  # As training last left them.
         self._vouched: list[tuple[Tensor, int]] = []
 
     def _core(self, strategy: Any) -> Core:
@@ -136,7 +137,13 @@ class IsolationPlugin(SupervisedPlugin):
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         if self._undo is not None or self._frozen_count:
-            self._recover(strategy)
+            with neighbours.keeping_edits(strategy, self._groups):
+                self._recover(strategy)
+
+    def _note_groups(self, strategy: Any, **kwargs: Any) -> None:
+        self._groups = [dict(group) for group in strategy.optimizer.param_groups]
+
+    after_training_iteration = _note_groups
 
     def after_training(self, strategy: Any, **kwargs: Any) -> None:
         self._frozen_count = 0
@@ -166,6 +173,7 @@ class IsolationPlugin(SupervisedPlugin):
             samples = Samples(experience.dataset.eval(), 4, strategy.device)
             self._preflight(core, next(samples())[0], classes_of(experience))
         self._undo = self._state(strategy)
+        self._note_groups(strategy)
 
     def _preflight(self, core: Core, x: Tensor, classes: list[int]) -> None:
         bank = core.bank
@@ -209,16 +217,17 @@ class IsolationPlugin(SupervisedPlugin):
             run.prune()
             run.retrain(kwargs)
 
-    def _vouch_for(self, batch: Any) -> None:
-        """Note a batch of one task's rows: reading its labels would make a GPU wait."""
-        self._vouched = [(labels, labels._version) for labels in batch[1:]]
+    def _vouch_for(self, batch: Any, dataset: Any) -> None:
+        """Note a batch of the task's rows: reading its labels would make a GPU wait."""
+        split = self._split
+        if split and split.plain and (dataset is split.rest or dataset is split.whole):
+            self._vouched = [(labels, labels._version) for labels in batch[1:]]
 
     def _is_own(self, strategy: Any) -> bool:
         """Whether the batch was vouched for, and no plugin has changed its labels."""
         labels = strategy.mbatch[1:]
         return (
             self._run is not None
-            and self._run.split.plain
             and len(labels) == len(self._vouched)
             and all(
                 now is then and then._version == age
@@ -237,10 +246,12 @@ class IsolationPlugin(SupervisedPlugin):
             strategy.loss = strategy.loss + penalty
 
     def before_update(self, strategy: Any, **kwargs: Any) -> None:
+        self._note_groups(strategy)
         if self._run is not None:
             self._run.step()
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        self._note_groups(strategy)
         if self._run is not None:
             self._run.end_epoch()
 

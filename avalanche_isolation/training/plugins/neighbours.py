@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
@@ -101,6 +103,19 @@ def schedule_state(strategy: Any) -> dict[str, Any]:
     plugins = _of_kind(strategy, LRSchedulerPlugin)
     schedulers = [_plain(plugin.scheduler.state_dict()) for plugin in plugins]
     return copy.deepcopy({"groups": groups, "schedulers": schedulers})
+
+
+@contextmanager
+def keeping_edits(strategy: Any, before: list[dict[str, Any]]) -> Iterator[None]:
+    """Keep through an undoing what the user has set in the groups meanwhile."""
+    groups = strategy.optimizer.param_groups
+    edits = [
+        {key: value for key, value in now.items() if value is not then.get(key)}
+        for now, then in zip(groups, before, strict=False)
+    ]
+    yield
+    for group, edit in zip(groups, edits, strict=False):
+        group.update(edit)
 
 
 def _plain(state: dict[str, Any]) -> dict[str, Any]:

@@ -135,7 +135,7 @@ class IsolatingStrategy(WholeBatches):
         super()._unpack_minibatch()
         sliced = isinstance(self.dataloader, Batches)
         if self.is_training and sliced and self.dataloader is self._train_loader:
-            self._isolation._vouch_for(self.mbatch)
+            self._isolation._vouch_for(self.mbatch, self._train_data)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         self._replica = None
