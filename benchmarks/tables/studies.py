@@ -49,6 +49,14 @@ def _when_learned(summary: Summary) -> str:
     return _text(spread(result.matrix[0][0] for result in summary.results.values()))
 
 
+def _shares(summary: Summary) -> str:
+    rows = [
+        [sum(task["owned"]) / sum(result.layers.values()) for task in result.tasks]
+        for result in summary.results.values()
+    ]
+    return ", ".join(_text(spread(task), 100) for task in zip(*rows, strict=True))
+
+
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "tasks": ("by task", _each_task),
@@ -59,6 +67,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
     "used": ("owned (%)", lambda s: _text(s["used_fraction"], 100, ".0f")),
+    "shares": ("owned by each task (%)", _shares),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
     "steps": ("steps", lambda s: _text(s["steps"], form=",.0f")),
