@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from avalanche_isolation._errors import check_count, check_number, raise_any
+from avalanche_isolation.subnets.layers import Gate, Layer
 from avalanche_isolation.subnets.policy import Policy
 from avalanche_isolation.subnets.trial import Trial
 
@@ -28,6 +29,17 @@ class AllocationPolicy(Policy):
         raised afterwards where the budget needs it.
         """
         return 0.0
+
+
+class FromZero(Gate):
+    """Starts the free weights at 0, and so from the function of the earlier tasks.
+
+    Norms that are frozen fit no other: from initial values, the loss can overflow.
+    """
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        for layer in layers.values():
+            layer.parameter.zero_()
 
 
 class FixedRate(AllocationPolicy):

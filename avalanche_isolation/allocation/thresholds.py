@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import Problem, check_number, raise_any
-from avalanche_isolation.allocation.base import AllocationPolicy
+from avalanche_isolation.allocation.base import AllocationPolicy, FromZero
 from avalanche_isolation.subnets.layers import Gate, Layer
 from avalanche_isolation.subnets.trial import Trial
 
@@ -79,12 +79,8 @@ class ThresholdGate(Gate):
             layer.set_keep(layer.keep & (self.mask(layer) > 0))
 
 
-class _FromZero(ThresholdGate):
-    """Later datasets start from the function that the previous one left."""
-
-    def start(self, layers: Mapping[str, Layer]) -> None:
-        for layer in layers.values():
-            layer.parameter.zero_()
+class _Later(ThresholdGate, FromZero):
+    """The gate of every dataset after the first."""
 
 
 class Thresholds(AllocationPolicy):
@@ -108,7 +104,7 @@ class Thresholds(AllocationPolicy):
         self.alpha = alpha
 
     def gate(self, trial: Trial) -> Gate:
-        gate = (_FromZero if trial.subnetwork else ThresholdGate)(trial, 0.0)
+        gate = (_Later if trial.subnetwork else ThresholdGate)(trial, 0.0)
         adaptive = not isinstance(gate.optimizer, torch.optim.SGD)
         auto = (60 if adaptive else 10) / (trial.samples * trial.epochs)
         gate.alpha = auto if self.alpha == "auto" else self.alpha

@@ -101,11 +101,26 @@ def test_packnet_star_uses_all_weights_with_a_head_for_each_task():
     options = {"expected_tasks": 3, "shared_head": False}
     model = h.trained(benchmark, method=PackNetStar, **options).model
     first, last = model.export(0), model.export(2)
-    assert (first[5].weight != 0).all()
+    assert first[5].weight[model.ownership()["5.weight"] == 2].any()
     assert torch.equal(first[5].weight, last[5].weight)
     assert torch.equal(first[1].running_mean, last[1].running_mean)
     assert (first[8].out_features, last[8].out_features) == (3, 4)
     assert h.accuracy(model, benchmark, 2) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [(AdaptCL, {"alpha": 1e-2}), (PackNetStar, {"expected_tasks": 3})],
+)
+def test_under_frozen_norms_a_domain_starts_from_the_last_function(method, options):
+    stream, x = domains().train_stream, torch.randn(8, *h.IMAGE)
+    strategy = h.make(method, h.cnn(), **options)
+    strategy.train(stream[0])
+    before = strategy.model.eval()(x)
+    strategy.optimizer.param_groups[0]["lr"] = 0
+    strategy.train(stream[1])
+    assert strategy.model.usage().tasks[1].owned > 0
+    assert torch.equal(strategy.model.eval()(x), before)
 
 
 @pytest.mark.parametrize("optimizer", [h.adam, h.sgd])

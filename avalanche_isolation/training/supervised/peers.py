@@ -10,11 +10,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from avalanche_isolation.allocation import FixedRate, LinearDecay
+from avalanche_isolation.allocation.base import FromZero
 from avalanche_isolation.allocation.winning import WinningScores
 from avalanche_isolation.reuse import ReuseAll, ReusePolicy
 from avalanche_isolation.reuse.fisher_vote import FisherVote
 from avalanche_isolation.reuse.hypernetwork import GeneratedGates
 from avalanche_isolation.subnets.bank import Sharing
+from avalanche_isolation.subnets.layers import Gate
+from avalanche_isolation.subnets.trial import Trial
 from avalanche_isolation.training.plugins import IsolationPlugin
 from avalanche_isolation.training.supervised.base import IsolatingStrategy
 
@@ -67,6 +70,11 @@ class WSN(IsolatingStrategy):
         super().__init__(_plugin=plugin, **kwargs)
 
 
+class _EqualShares(LinearDecay):
+    def gate(self, trial: Trial) -> Gate | None:
+        return FromZero() if trial.subnetwork else None
+
+
 class PackNetStar(IsolatingStrategy):
     """PackNet with equal shares, evaluated with all weights and no task label.
 
@@ -87,7 +95,7 @@ class PackNetStar(IsolatingStrategy):
         def plugin() -> IsolationPlugin:
             made = IsolationPlugin(
                 reuse=ReuseAll(),
-                allocation=LinearDecay(expected_tasks),
+                allocation=_EqualShares(expected_tasks),
                 post_prune_epochs=post_prune_epochs,
             )
             made._sharing = Sharing(True, bool(shared_head), bool(batch_statistics))
