@@ -65,6 +65,9 @@ def figures() -> Iterator[tuple[str, Figure]]:
         yield f"bytes-{stream}", plots.plot_accuracy_against_bytes(points)
     full = {s.group.method: s.first for s in summaries_of("adaptcl-lenet")}
     curves = {method: result.curves for method, result in full.items()}
-    adaptcl = full["adaptcl"]
-    yield "lenet-curves", plots.plot_accuracy_curves(curves, adaptcl.experiences)
-    yield "lenet-keep-ratios", plots.plot_keep_ratios(details.unpack_records(adaptcl))
+    names = full["adaptcl"].experiences
+    yield "lenet-curves", plots.plot_accuracy_curves(curves, names)
+    shifts = summaries_of("adaptcl-shifts-small")
+    small = {(s.group.stream, s.group.method): s.first for s in shifts}
+    adaptcl = small["mnist-strong", "adaptcl (batch_statistics=False)"]
+    yield "resnet-keep-ratios", plots.plot_keep_ratios(details.unpack_records(adaptcl))
