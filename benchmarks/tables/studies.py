@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from avalanche_isolation.experiments import load_runs, paired_differences, summarise
-from avalanche_isolation.experiments.results import load_studies
+from avalanche_isolation.experiments.results import Result, load_studies
 from avalanche_isolation.experiments.summary import Spread, Summary, spread
 
 RESULTS = Path(__file__).parents[1] / "results" / "manual"
@@ -40,26 +41,27 @@ def _over(tasks: slice) -> Callable[[Summary], str]:
     return column
 
 
-def _each_task(summary: Summary) -> str:
-    rows = [result.matrix[-1] for result in summary.results.values()]
-    return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
+def owned_shares(result: Result) -> list[float]:
+    """The percentage of the shared weights that each task owns."""
+    size = sum(result.layers.values())
+    return [100 * sum(task["owned"]) / size for task in result.tasks]
+
+
+def _each_task(values: Callable[[Result], Sequence[Any]]) -> Callable[[Summary], str]:
+    def column(summary: Summary) -> str:
+        rows = map(values, summary.results.values())
+        return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
+
+    return column
 
 
 def _when_learned(summary: Summary) -> str:
     return _text(spread(result.matrix[0][0] for result in summary.results.values()))
 
 
-def _shares(summary: Summary) -> str:
-    rows = [
-        [sum(task["owned"]) / sum(result.layers.values()) for task in result.tasks]
-        for result in summary.results.values()
-    ]
-    return ", ".join(_text(spread(task), 100) for task in zip(*rows, strict=True))
-
-
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
-    "tasks": ("by task", _each_task),
+    "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
     "fresh": ("first task, when learned", _when_learned),
     "first10": ("first ten tasks", _over(slice(10))),
     "last10": ("last ten tasks", _over(slice(-10, None))),
@@ -67,7 +69,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
     "used": ("owned (%)", lambda s: _text(s["used_fraction"], 100, ".0f")),
-    "shares": ("owned by each task (%)", _shares),
+    "shares": ("owned by each task (%)", _each_task(owned_shares)),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
     "steps": ("steps", lambda s: _text(s["steps"], form=",.0f")),
