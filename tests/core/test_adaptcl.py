@@ -101,7 +101,9 @@ def test_packnet_star_uses_all_weights_with_a_head_for_each_task():
     options = {"expected_tasks": 3, "shared_head": False}
     model = h.trained(benchmark, method=PackNetStar, **options).model
     first, last = model.export(0), model.export(2)
-    assert first[5].weight[model.ownership()["5.weight"] == 2].any()
+    owners = model.ownership()["5.weight"]
+    assert owners.unique().tolist() == [0, 1, 2]  # Nothing is left free.
+    assert all(first[5].weight[owners == task].any() for task in range(3))
     assert torch.equal(first[5].weight, last[5].weight)
     assert torch.equal(first[1].running_mean, last[1].running_mean)
     assert (first[8].out_features, last[8].out_features) == (3, 4)
