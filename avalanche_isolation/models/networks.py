@@ -111,13 +111,17 @@ class _ResidualBlock(nn.Module):
         self.norm1 = nn.BatchNorm2d(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
         self.norm2 = nn.BatchNorm2d(outputs)
-        self.shortcut = nn.Sequential()
+        self.shortcut, self.stride = nn.Sequential(), stride
         if stride > 1:
-            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
+            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, bias=False))
             self.shortcut.append(nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.relu(self.norm1(self.conv1(x)))
+        if self.stride > 1:
+            # Equal to a stride in the 1x1 convolution. With few channels, oneDNN's
+            # channels-last kernel for that corrupts memory (its issue 6035).
+            x = x[:, :, :: self.stride, :: self.stride]
         return F.relu(self.norm2(self.conv2(y)) + self.shortcut(x))
 
 
