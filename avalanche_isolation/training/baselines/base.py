@@ -16,6 +16,7 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import atomic_path
 from avalanche_isolation.training.baselines.heads import PerTask, TaskHeads
 from avalanche_isolation.training.loop import WholeBatches
+from avalanche_isolation.training.plugins.norms import NormCalibrationPlugin
 
 _FORMAT = "avalanche-isolation-baseline/1"
 
@@ -31,6 +32,8 @@ class Baseline(WholeBatches, Naive):
 
     def __init__(self, **kwargs: Any):
         kwargs = {"train_mb_size": 64, "train_epochs": 9, "eval_mb_size": 256, **kwargs}
+        # First, so that LwF's teacher and EWC's Fisher estimate get the new statistics.
+        kwargs["plugins"] = [NormCalibrationPlugin(), *(kwargs.get("plugins") or ())]
         super().__init__(**kwargs)
 
     @property
