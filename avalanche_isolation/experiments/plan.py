@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -97,12 +98,13 @@ class _Planner:
         return None
 
     def _signed(self, stream: Variant, cell: Cell) -> Cell:
-        """Add the hashes of the cell's data and of the user's own code."""
+        """Add the hashes of the cell's data and the user's code, and our version."""
         benchmark = self._benchmark(stream, cell)
         digests = [s.sha256[:16] for s in benchmark.info.sources] if benchmark else []
         for part in (cell.model, cell.method):
             if ":" in part.name:
                 digests.append(source_digest(part.name, self.site.folder))
+        digests.append(version("avalanche_isolation"))
         return cell.model_copy(update={"digests": tuple(digests)})
 
     def _benchmark(self, stream: Variant, cell: Cell) -> Any:
