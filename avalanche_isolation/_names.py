@@ -1,0 +1,27 @@
+"""The remedy for a name that is not one of the valid ones."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """Word the remedy: the intended name after a slip of spelling, or else all names.
+
+    A slip is another case or separator, swapped letters, or about one wrong letter
+    in five. A name that is further off probably stands for something we do not have.
+    """
+    names = sorted(valid)
+    by_letters = {_letters(option): option for option in names}
+    typed = _letters(str(name))
+    near = difflib.get_close_matches(typed, by_letters, 1, cutoff=0.8)
+    near = near or [key for key in by_letters if sorted(key) == sorted(typed)]
+    if near:
+        return f"write {by_letters[near[0]]!r}"
+    return f"use one of {', '.join(names)}" if names else "remove it"
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.casefold())
