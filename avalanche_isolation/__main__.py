@@ -1,6 +1,6 @@
 """``python -m avalanche_isolation``."""
 
-from avalanche_isolation.experiments.cli import main
+from avalanche_isolation.cli import main
 
 if __name__ == "__main__":
     main()

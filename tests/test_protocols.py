@@ -5,8 +5,12 @@ from pathlib import Path
 import pytest
 
 from avalanche_isolation.benchmarks.catalog import STREAMS
-from avalanche_isolation.experiments import load_runs, request
-from avalanche_isolation.experiments.protocol import parse_protocol, read_document
+from avalanche_isolation.cli import request
+from avalanche_isolation.experiments import load_runs
+from avalanche_isolation.experiments.protocol.parsing import (
+    parse_protocol,
+    read_document,
+)
 from tests.benchmarks import miniatures
 from tests.experiments.helpers import run
 

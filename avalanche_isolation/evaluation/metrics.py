@@ -14,6 +14,7 @@ import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import AlternativeValues, MetricValue
 from avalanche.logging import BaseLogger
+from avalanche.training.templates import SupervisedTemplate
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -45,7 +46,7 @@ def _draw_accuracies(matrix: np.ndarray) -> Figure:
 
 
 def _emit(
-    origin: Any, strategy: Any, values: Mapping[str, Any], where: str
+    origin: Any, strategy: SupervisedTemplate, values: Mapping[str, Any], where: str
 ) -> list[MetricValue]:
     step = strategy.clock.train_iterations
     return [
@@ -84,23 +85,23 @@ class AccuracyMatrix(PluginMetric[Tensor]):
                 matrix[row, column] = accuracy
         return matrix
 
-    def before_training_exp(self, strategy: Any) -> None:
+    def before_training_exp(self, strategy: SupervisedTemplate) -> None:
         self._row = strategy.clock.train_exp_counter
         self._trained |= _tasks_and_classes(strategy.experience)
 
-    def before_eval(self, strategy: Any) -> None:
+    def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._row = max(self._row, strategy.clock.train_exp_counter - 1)  # Restored.
         self._streams: dict[str, None] = {}
 
-    def before_eval_exp(self, strategy: Any) -> None:
+    def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         self._right: Any = 0
         self._seen = 0
 
-    def after_eval_iteration(self, strategy: Any) -> None:
+    def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
         self._right += (strategy.mb_output.argmax(1) == strategy.mb_y).sum()
         self._seen += len(strategy.mb_y)
 
-    def after_eval_exp(self, strategy: Any) -> None:
+    def after_eval_exp(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
         stream, column = experience.origin_stream.name, experience.current_experience
         self._streams[stream] = None
@@ -111,7 +112,7 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         if self._seen and (answerable or not unseen):
             self._entries[stream][self._row, column] = int(self._right) / self._seen
 
-    def after_eval(self, strategy: Any) -> list[MetricValue]:
+    def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         emitted = []
         for stream in self._streams if self._row >= 0 else ():
             entries, count = self._entries[stream], self._row + 1
@@ -160,14 +161,14 @@ class Capacity(PluginMetric[dict[str, float]]):
         """Return the values after the last experience, by name."""
         return {name: v for name, v in self._values.items() if v is not None}
 
-    def after_training_epoch(self, strategy: Any) -> list[MetricValue]:
+    def after_training_epoch(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         if not isinstance(strategy.model, IsolatedModel):
             return []
         ratios = strategy.model.keep_ratios()
         values = {f"Keep_Ratio/{layer}": ratio for layer, ratio in ratios.items()}
         return _emit(self, strategy, values, "train_phase/train_stream")
 
-    def after_training_exp(self, strategy: Any) -> list[MetricValue]:
+    def after_training_exp(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         size = model_size(strategy.model)
         self._values = {
             "Used_Params": size.used_params,
@@ -207,13 +208,13 @@ class RoutingAccuracy(PluginMetric[Tensor]):
         """Return counts: a row for each experience, a column for each subnetwork."""
         return self._counts
 
-    def before_eval(self, strategy: Any) -> None:
+    def before_eval(self, strategy: SupervisedTemplate) -> None:
         self.reset()
         if getattr(strategy.model, "routes", False):
             count = max(strategy.model.subnetworks, default=-1) + 1
             self._counts = torch.zeros(count, count, dtype=torch.long)
 
-    def after_eval_iteration(self, strategy: Any) -> None:
+    def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
         index = strategy.experience.current_experience
         if len(self._counts) and index in strategy.model.subnetworks:
             self._stream = strategy.experience.origin_stream.name
@@ -221,7 +222,7 @@ class RoutingAccuracy(PluginMetric[Tensor]):
             count = len(self._counts)
             self._counts[index] += routes.bincount(minlength=count)[:count]
 
-    def after_eval(self, strategy: Any) -> list[MetricValue]:
+    def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         if not self._counts.any():
             return []
         shares = self._counts.diagonal().double() / self._counts.sum(1)

@@ -7,14 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from avalanche_isolation.experiments.reporting.summary import (
+        paired_differences,
+        summarise,
+    )
     from avalanche_isolation.experiments.results import load_runs
-    from avalanche_isolation.experiments.summary import paired_differences, summarise
 
 __all__ = ["load_runs", "paired_differences", "summarise"]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:  # On first use, so that the command line starts quickly.
-        home = "results" if name == "load_runs" else "summary"
+        home = "results" if name == "load_runs" else "reporting.summary"
         return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

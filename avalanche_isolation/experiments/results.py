@@ -17,8 +17,8 @@ from pydantic import BaseModel, ValidationError
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import atomic_path
 from avalanche_isolation.evaluation import scores
-from avalanche_isolation.experiments.catalog import suggest
-from avalanche_isolation.experiments.cells import Cell, digest
+from avalanche_isolation.experiments.protocol.catalog import suggest
+from avalanche_isolation.experiments.protocol.cells import Cell, digest
 
 VERSION = 1
 Accuracies = list["float | None"]

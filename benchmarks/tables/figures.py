@@ -8,7 +8,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from avalanche_isolation.evaluation import plots
-from avalanche_isolation.experiments import details
+from avalanche_isolation.experiments import task_details
 from benchmarks.tables.studies import summaries_of
 
 
@@ -70,4 +70,7 @@ def figures() -> Iterator[tuple[str, Figure]]:
     shifts = summaries_of("adaptcl-shifts-small")
     small = {(s.group.stream, s.group.method): s.first for s in shifts}
     adaptcl = small["mnist-strong", "adaptcl (batch_statistics=False)"]
-    yield "resnet-keep-ratios", plots.plot_keep_ratios(details.unpack_records(adaptcl))
+    yield (
+        "resnet-keep-ratios",
+        plots.plot_keep_ratios(task_details.unpack_records(adaptcl)),
+    )

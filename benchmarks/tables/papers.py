@@ -8,7 +8,7 @@ from __future__ import annotations
 import csv
 from pathlib import Path
 
-from avalanche_isolation.experiments.summary import Summary
+from avalanche_isolation.experiments.reporting.summary import Summary
 from benchmarks.tables.studies import markdown, owned_shares, summaries_of
 
 _SCORES = ("acc", "bwt", "fwt")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from avalanche_isolation.experiments import load_runs, paired_differences, summarise
+from avalanche_isolation.experiments.reporting.summary import Spread, Summary, spread
 from avalanche_isolation.experiments.results import Result, load_studies
-from avalanche_isolation.experiments.summary import Spread, Summary, spread
 
 RESULTS = Path(__file__).parents[1] / "results" / "manual"
 

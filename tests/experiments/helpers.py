@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from avalanche_isolation.experiments.cli import main
+from avalanche_isolation.cli import main
 
 SAMPLE = Path(__file__).with_name("sample-v1")
 TINY = """

@@ -3,8 +3,11 @@ from pathlib import Path
 import pytest
 
 from avalanche_isolation import IsolationError
-from avalanche_isolation.experiments.cells import Cell, Part, Settings
-from avalanche_isolation.experiments.protocol import parse_protocol, read_document
+from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.protocol.parsing import (
+    parse_protocol,
+    read_document,
+)
 from tests.experiments.helpers import MODEL, STREAM, TINY, run
 
 

@@ -8,12 +8,12 @@ import pytest
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.experiments import (
-    details,
     load_runs,
     paired_differences,
     summarise,
-    tables,
+    task_details,
 )
+from avalanche_isolation.experiments.reporting import tables
 from avalanche_isolation.experiments.results import Group, Run
 from tests.experiments.helpers import SAMPLE, command, rows
 
@@ -71,9 +71,9 @@ def test_results_of_format_1_still_open_under_their_keys():
     assert sorted(run.result.cell.key for run in runs) == stored
     result = runs[0].result
     assert result.acc == pytest.approx(sum(result.matrix[2]) / 3)
-    records = details.unpack_records(result)
+    records = task_details.unpack_records(result)
     assert [len(record.votes) for record in records] == [0, 2, 4]
-    owners = details.unpack_ownership(result.ownership["hidden2.weight"])
+    owners = task_details.unpack_ownership(result.ownership["hidden2.weight"])
     owned = [task["owned"][1] for task in result.tasks]
     assert [(owners == task).sum() for task in range(3)] == owned
 

@@ -4,8 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from avalanche_isolation.experiments import load_runs, measure, summarise
-from avalanche_isolation.experiments.catalog import METHODS
+from avalanche_isolation.experiments import load_runs, summarise
+from avalanche_isolation.experiments.protocol.catalog import METHODS
+from avalanche_isolation.experiments.running import cell_run
 from tests.experiments.helpers import (
     DOMAINS,
     MODEL,
@@ -168,7 +169,7 @@ def test_a_baseline_trains_once_for_both_kinds_of_statistics(tmp_path):
 def test_a_cell_resumes_at_its_last_finished_experience(tmp_path, monkeypatch, method):
     text = TINY + DOMAINS + MODEL + f'curves = true\nmethods = ["{method}"]'
     run(tmp_path, text, out="unbroken")
-    train, trained = measure._Session._train, []
+    train, trained = cell_run._Session._train, []
 
     def fail_once(session, index):
         trained.append(index)
@@ -176,7 +177,7 @@ def test_a_cell_resumes_at_its_last_finished_experience(tmp_path, monkeypatch, m
             raise MemoryError
         train(session, index)
 
-    monkeypatch.setattr(measure._Session, "_train", fail_once)
+    monkeypatch.setattr(cell_run._Session, "_train", fail_once)
     assert [run(tmp_path, text).status for _ in range(2)] == [1, 0]
     assert trained == [0, 1, 2, 2]
     timed = {"train_seconds", "cpu_seconds"}

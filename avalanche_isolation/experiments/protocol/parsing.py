@@ -17,8 +17,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation.benchmarks.catalog import STREAMS
-from avalanche_isolation.experiments.catalog import METHODS, MODELS, suggest
-from avalanche_isolation.experiments.cells import Settings
+from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS, suggest
+from avalanche_isolation.experiments.protocol.cells import Settings
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from avalanche_isolation.evaluation import plots
-from avalanche_isolation.experiments import details
-from avalanche_isolation.experiments.protocol import describe_point
-from avalanche_isolation.experiments.summary import Difference, Summary
+from avalanche_isolation.experiments import task_details
+from avalanche_isolation.experiments.protocol.parsing import describe_point
+from avalanche_isolation.experiments.reporting.summary import Difference, Summary
 
 # A measure's axis label, and the factor to that unit.
 _SWEPT = {
@@ -91,13 +91,13 @@ def comparison_figures(
 def method_figures(summary: Summary) -> Iterator[Captioned]:
     """Draw what one isolation method did with its first seed."""
     result = summary.first
-    names, records = result.experiences, details.unpack_records(result)
+    names, records = result.experiences, task_details.unpack_records(result)
     if result.tasks:
         yield Captioned(
             "capacity",
             "The share of each shared layer that each experience owns. A layer's "
             "number of weights is in brackets.",
-            plots.plot_capacity(details.unpack_usage(result), names),
+            plots.plot_capacity(task_details.unpack_usage(result), names),
         )
     if any(record.keep_ratios for record in records):
         yield Captioned(
@@ -107,7 +107,9 @@ def method_figures(summary: Summary) -> Iterator[Captioned]:
             plots.plot_keep_ratios(records),
         )
     if result.ownership:
-        owners = {n: details.unpack_ownership(v) for n, v in result.ownership.items()}
+        owners = {
+            n: task_details.unpack_ownership(v) for n, v in result.ownership.items()
+        }
         yield Captioned(
             "ownership",
             "The owner of each weight, in evenly spaced rows and columns of up to "

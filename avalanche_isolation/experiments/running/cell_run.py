@@ -15,33 +15,35 @@ from typing import Any
 import numpy as np
 import torch
 from avalanche.core import SupervisedPlugin
+from avalanche.training.templates import SupervisedTemplate
 from filelock import FileLock
 
 from avalanche_isolation.evaluation.size import model_size
-from avalanche_isolation.experiments import build, details
-from avalanche_isolation.experiments.cells import Cell
-from avalanche_isolation.experiments.evaluate import Examiner
-from avalanche_isolation.experiments.progress import note_progress, scratch_path
+from avalanche_isolation.experiments import task_details
+from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result, read, result_path
+from avalanche_isolation.experiments.running import building
+from avalanche_isolation.experiments.running.progress import note_progress, scratch_path
+from avalanche_isolation.experiments.running.scoring import Examiner
 from avalanche_isolation.models import IsolatedModel
 
 _LIBRARIES = ("avalanche_isolation", "avalanche-lib", "torch", "torchvision", "numpy")
 
 
-def yielded_cells(cell: Cell, site: build.Site) -> list[Cell]:
+def yielded_cells(cell: Cell, site: building.Site) -> list[Cell]:
     """List the cells that one training measures, ``cell`` last.
 
     For a baseline, batch statistics change only the evaluation, so the cell without
     them comes for free.
     """
-    if cell.settings.batch_statistics and not build.handles_batch_statistics(
+    if cell.settings.batch_statistics and not building.handles_batch_statistics(
         cell.method, site
     ):
         return [cell.changed(batch_statistics=False), cell]
     return [cell]
 
 
-def run_cell(cell: Cell, out: Path, site: build.Site) -> None:
+def run_cell(cell: Cell, out: Path, site: building.Site) -> None:
     """Write the result of ``cell`` below ``out``, unless another process has."""
     scratch = scratch_path(out, cell.key)
     scratch.parent.mkdir(parents=True, exist_ok=True)
@@ -78,19 +80,23 @@ def _describe(source: Any) -> dict[str, Any]:
 
 
 class _Session(SupervisedPlugin):
-    def __init__(self, cell: Cell, site: build.Site, scratch: Path, caught: list[Any]):
+    def __init__(
+        self, cell: Cell, site: building.Site, scratch: Path, caught: list[Any]
+    ):
         super().__init__()
         self.settings, self.seed = cell.settings, cell.seed
         self.scratch, self.caught = scratch, caught
         scratch.mkdir(parents=True, exist_ok=True)
-        benchmark = build.build_benchmark(cell.stream, cell.settings, cell.seed, site)
+        benchmark = building.build_benchmark(
+            cell.stream, cell.settings, cell.seed, site
+        )
         self.stream = benchmark.train_stream
         on_test = cell.settings.evaluate_on == "test"
         self.examiner = Examiner(
             benchmark.test_stream if on_test else benchmark.valid_stream
         )
         _seed(cell.seed, 0)
-        self.strategy = build.build_strategy(
+        self.strategy = building.build_strategy(
             cell, benchmark, site, [self.examiner, self]
         )
         told = getattr(self.strategy, "told_experience", False)
@@ -122,7 +128,7 @@ class _Session(SupervisedPlugin):
                 self._checkpoint(index + 1)
         return [result.model_copy(update=self._size()) for result in self.results]
 
-    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         start = _clocks()
         index, epochs = len(self.results[0].matrix), self.settings.epochs
         epoch = index * epochs + strategy.clock.train_exp_epochs + 1
@@ -183,8 +189,8 @@ class _Session(SupervisedPlugin):
             usage = model.usage().to_dict()
             records = [r.to_dict() for r in getattr(self.strategy, "records", ())]
             size["layers"] = usage["layer_sizes"]
-            size["tasks"] = details.pack_tasks(records, usage)
-            size["ownership"] = details.pack_ownership(model.ownership())
+            size["tasks"] = task_details.pack_tasks(records, usage)
+            size["ownership"] = task_details.pack_ownership(model.ownership())
         return size
 
     def _checkpoint(self, done: int) -> None:

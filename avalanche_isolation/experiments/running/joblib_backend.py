@@ -17,10 +17,10 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation.experiments.build import Site
-from avalanche_isolation.experiments.cells import Cell
-from avalanche_isolation.experiments.measure import run_cell
-from avalanche_isolation.experiments.progress import scratch_path
+from avalanche_isolation.experiments.protocol.cells import Cell
+from avalanche_isolation.experiments.running.building import Site
+from avalanche_isolation.experiments.running.cell_run import run_cell
+from avalanche_isolation.experiments.running.progress import scratch_path
 
 Outcome = tuple[str, "str | None"]
 """A cell's key, and what went wrong if anything did."""

@@ -8,12 +8,8 @@ from typing import NamedTuple
 from rich.console import Console
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.experiments.build import Site
-from avalanche_isolation.experiments.cells import Cell
-from avalanche_isolation.experiments.measure import yielded_cells
-from avalanche_isolation.experiments.plan import Candidate, Plan, plan_study
-from avalanche_isolation.experiments.progress import StudyProgress
-from avalanche_isolation.experiments.protocol import Protocol, describe_point
+from avalanche_isolation.experiments.protocol.cells import Cell
+from avalanche_isolation.experiments.protocol.parsing import Protocol, describe_point
 from avalanche_isolation.experiments.results import (
     Group,
     Result,
@@ -23,7 +19,11 @@ from avalanche_isolation.experiments.results import (
     result_path,
     save_study,
 )
-from avalanche_isolation.experiments.workers import Backend
+from avalanche_isolation.experiments.running.building import Site
+from avalanche_isolation.experiments.running.cell_run import yielded_cells
+from avalanche_isolation.experiments.running.joblib_backend import Backend
+from avalanche_isolation.experiments.running.planning import Candidate, Plan, plan_study
+from avalanche_isolation.experiments.running.progress import StudyProgress
 
 
 class Failure(NamedTuple):

@@ -9,8 +9,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from avalanche_isolation.experiments.reporting.summary import (
+    MEASURES,
+    Difference,
+    Summary,
+)
 from avalanche_isolation.experiments.results import Run
-from avalanche_isolation.experiments.summary import MEASURES, Difference, Summary
 
 
 def runs_csv(runs: Iterable[Run]) -> str:

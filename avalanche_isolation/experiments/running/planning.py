@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from avalanche_isolation._errors import IsolationError, Problem, raise_any, refusal
-from avalanche_isolation.experiments import build
-from avalanche_isolation.experiments.cells import Cell, Part, Settings, digest
-from avalanche_isolation.experiments.imports import source_digest
-from avalanche_isolation.experiments.protocol import Protocol, Variant
+from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings, digest
+from avalanche_isolation.experiments.protocol.parsing import Protocol, Variant
+from avalanche_isolation.experiments.running import building
+from avalanche_isolation.experiments.running.import_paths import source_digest
 from avalanche_isolation.models import IsolatedModel
 
 _DATA_SETTINGS = {"train_limit", "test_limit", "evaluate_on", "validation"}
@@ -44,7 +44,7 @@ class Plan:
     candidates: list[Candidate]
 
 
-def plan_study(protocol: Protocol, site: build.Site) -> list[Plan]:
+def plan_study(protocol: Protocol, site: building.Site) -> list[Plan]:
     """Build each benchmark, network and strategy once, and name the cells.
 
     :raises IsolationError: With the problems of all of them.
@@ -60,7 +60,7 @@ def plan_study(protocol: Protocol, site: build.Site) -> list[Plan]:
 
 
 class _Planner:
-    def __init__(self, protocol: Protocol, site: build.Site):
+    def __init__(self, protocol: Protocol, site: building.Site):
         self.protocol, self.site = protocol, site
         self.problems: list[Problem] = []
         self._benchmarks: dict[str, Any] = {}
@@ -113,7 +113,7 @@ class _Planner:
         if key not in self._benchmarks:
             self._benchmarks[key] = None
             with self._collect(f"streams: {stream.family}"):
-                self._benchmarks[key] = build.build_benchmark(
+                self._benchmarks[key] = building.build_benchmark(
                     cell.stream, cell.settings, cell.seed, self.site
                 )
         return self._benchmarks[key]
@@ -124,17 +124,17 @@ class _Planner:
         if key not in self._networks:
             self._networks[key] = False
             with self._collect(f"models: {model.family}"), torch.no_grad():
-                network = build.build_network(cell.model, benchmark, self.site)
+                network = building.build_network(cell.model, benchmark, self.site)
                 network.eval()(torch.zeros(2, *shape))
                 self._networks[key] = True
         return self._networks[key]
 
     def _check_strategy(self, cell: Cell, benchmark: Any) -> None:
-        strategy = build.build_strategy(cell, benchmark, self.site)
+        strategy = building.build_strategy(cell, benchmark, self.site)
         if (
             cell.settings.batch_statistics
             and isinstance(strategy.model, IsolatedModel)
-            and not build.handles_batch_statistics(cell.method, self.site)
+            and not building.handles_batch_statistics(cell.method, self.site)
         ):
             reason = "this method always uses each task's stored statistics"
             raise refusal("batch_statistics", reason, "set it to false for this method")

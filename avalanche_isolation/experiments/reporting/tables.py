@@ -14,8 +14,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation.experiments.protocol import describe_point
-from avalanche_isolation.experiments.summary import (
+from avalanche_isolation.experiments.protocol.parsing import describe_point
+from avalanche_isolation.experiments.reporting.summary import (
     Difference,
     Spread,
     Summary,

@@ -15,9 +15,14 @@ from torch import nn
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
-from avalanche_isolation.experiments.catalog import METHODS, MODELS, Entry, suggest
-from avalanche_isolation.experiments.cells import Cell, Part, Settings
-from avalanche_isolation.experiments.imports import parameters, resolve
+from avalanche_isolation.experiments.protocol.catalog import (
+    METHODS,
+    MODELS,
+    Entry,
+    suggest,
+)
+from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.running.import_paths import parameters, resolve
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
 

@@ -13,16 +13,16 @@ import matplotlib as mpl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation.experiments import figures, spreadsheets, tables
-from avalanche_isolation.experiments.cells import Settings, slug
-from avalanche_isolation.experiments.protocol import describe_point
-from avalanche_isolation.experiments.results import Run, Study
-from avalanche_isolation.experiments.summary import (
+from avalanche_isolation.experiments.protocol.cells import Settings, slug
+from avalanche_isolation.experiments.protocol.parsing import describe_point
+from avalanche_isolation.experiments.reporting import figures, spreadsheets, tables
+from avalanche_isolation.experiments.reporting.summary import (
     Difference,
     Summary,
     paired_differences,
     summarise,
 )
+from avalanche_isolation.experiments.results import Run, Study
 
 # Vector text that publishers accept, and equal bytes for equal results.
 _SAVING: Any = {"pdf.fonttype": 42, "svg.hashsalt": "avalanche-isolation"}

@@ -15,7 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-from avalanche_isolation.experiments.tables import one_line
+from avalanche_isolation.experiments.reporting.tables import one_line
 
 
 def scratch_path(out: Path, key: str) -> Path:

@@ -17,13 +17,13 @@ from unittest.mock import patch
 
 from avalanche_isolation._errors import IsolationError, refusal
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation.experiments.cells import Cell
-from avalanche_isolation.experiments.progress import scratch_path
+from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result, read, result_path
+from avalanche_isolation.experiments.running.progress import scratch_path
 
 if TYPE_CHECKING:
-    from avalanche_isolation.experiments.build import Site
-    from avalanche_isolation.experiments.workers import Outcome
+    from avalanche_isolation.experiments.running.building import Site
+    from avalanche_isolation.experiments.running.joblib_backend import Outcome
 
 _LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -121,8 +121,8 @@ def _run_there(cell: Cell, site: Site, home: str | None) -> list[Result] | str:
     """A cell's results, or the reason why it was refused."""
     if home is not None:
         os.environ["HOME"] = home
-    from avalanche_isolation.experiments.measure import run_cell
-    from avalanche_isolation.experiments.workers import keep_freed_memory
+    from avalanche_isolation.experiments.running.cell_run import run_cell
+    from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
 
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:

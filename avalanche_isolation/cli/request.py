@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
-from avalanche_isolation.experiments.cells import digest, slug
-from avalanche_isolation.experiments.protocol import (
+from avalanche_isolation.experiments.protocol.cells import digest, slug
+from avalanche_isolation.experiments.protocol.parsing import (
     Protocol,
     parse_protocol,
     read_document,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
+from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_isolation.experiments.results import Accuracies
 
@@ -26,7 +27,7 @@ class Examiner(SupervisedPlugin):
 
     def accuracies(
         self,
-        strategy: Any,
+        strategy: SupervisedTemplate,
         columns: Iterable[int],
         *,
         batch_statistics: bool = False,
@@ -56,17 +57,17 @@ class Examiner(SupervisedPlugin):
         strategy.eval_mb_size = size
         return row
 
-    def before_eval_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         modules = strategy.model.modules() if self._batch_statistics else ()
         self._norms = [m for m in modules if getattr(m, "track_running_stats", False)]
         for norm in self._norms:
             norm.training, norm.track_running_stats = True, False
 
-    def after_eval_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         for norm in self._norms:
             norm.training, norm.track_running_stats = False, True
 
-    def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
+    def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._right += (strategy.mb_output.argmax(1) == strategy.mb_y).sum()
         self._seen += len(strategy.mb_y)
         if self._routes is not None:

@@ -1,0 +1,44 @@
+"""The program: its commands and its exit statuses."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from avalanche_isolation._errors import IsolationError
+from avalanche_isolation.cli.data import data
+from avalanche_isolation.cli.inspect import inspect
+from avalanche_isolation.cli.list_names import list_names
+from avalanche_isolation.cli.output import say
+from avalanche_isolation.cli.report import report
+from avalanche_isolation.cli.run import run
+
+app = typer.Typer(
+    help="Compare parameter-isolation methods and their baselines on image streams.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run)
+app.command()(report)
+app.command("list")(list_names)
+app.command()(data)
+app.command()(inspect)
+
+
+def main() -> None:
+    """Exit with 1 if a run failed, and with 2 for input that was refused."""
+    # Importing Avalanche warns about an optional solver, here and in every worker.
+    quiet = "no QP solver found"
+    warnings.filterwarnings("ignore", quiet)
+    os.environ.setdefault("PYTHONWARNINGS", f"ignore:{quiet}")
+    try:
+        app(prog_name="avalanche-isolation")
+    except IsolationError as error:
+        say(f"Error: {error}", stderr=True)
+        sys.exit(2)
+    except OSError as error:
+        say(f"Error: {error}", stderr=True)
+        sys.exit(1)

@@ -1,0 +1,32 @@
+"""What ``run`` and ``report`` end with: tables, ``results.csv`` and the report."""
+
+from pathlib import Path
+
+from avalanche_isolation.cli.output import console, say
+
+
+def publish(
+    folder: Path, study: str | None, reference: str | None, report_in: Path | None
+) -> None:
+    """Print the tables and write the files, the report only if it has a folder."""
+    from avalanche_isolation.experiments import results
+    from avalanche_isolation.experiments.reporting import spreadsheets, summary, tables
+
+    runs = results.load_runs(folder, study)
+    listing = (report_in or folder) / "results.csv"
+    results.check_output(listing.parent)
+    others = results.load_runs(folder) if study and listing.parent == folder else []
+    tables.write_text(listing, spreadsheets.runs_csv([*runs, *others]))
+    several = len({run.study for run in runs}) > 1
+    for summaries in tables.by_setting(summary.summarise(runs)):
+        console().print(*reversed(tables.setting_tables(summaries, [], several)))
+    for label, text in dict.fromkeys(
+        (run.group.method, text) for run in runs for text in run.result.warnings
+    ):
+        say(tables.one_line(f"Warning: {label}: {text}"), stderr=True)
+    say(f"Results: {listing}")
+    if report_in is not None and runs:
+        from avalanche_isolation.experiments.reporting.html_report import write_report
+
+        studies = results.load_studies(folder, study)
+        say(f"Report: {write_report(studies, runs, reference, report_in)}")

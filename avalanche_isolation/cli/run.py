@@ -1,0 +1,96 @@
+"""The ``run`` command."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from avalanche_isolation.cli.options import (
+    DataRoot,
+    Download,
+    Scenario,
+    Sources,
+    TestLimit,
+    TrainLimit,
+    option,
+)
+from avalanche_isolation.cli.output import console, say
+from avalanche_isolation.cli.publishing import publish
+
+
+def run(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="STREAM | PROTOCOL.toml", help="By default, digits."),
+    ] = None,
+    source: Sources = None,
+    scenario: Scenario = None,
+    methods: Annotated[str | None, option("Names or import paths.", "A,B")] = None,
+    model: Annotated[str | None, option("Names or import paths [cnn8].", "A,B")] = None,
+    seeds: Annotated[str | None, option("The seeds [0].", "0,1")] = None,
+    epochs: Annotated[int | None, option("Epochs per experience [9].", "N")] = None,
+    train_limit: TrainLimit = None,
+    test_limit: TestLimit = None,
+    optimizer: Annotated[
+        str | None, option("adam, adamw or sgd [adam].", "NAME")
+    ] = None,
+    lr: Annotated[float | None, option("The first learning rate [0.002].", "X")] = None,
+    batch_size: Annotated[int | None, option("The batch size [64].", "N")] = None,
+    data_root: DataRoot = None,
+    download: Download = False,
+    device: Annotated[str, option("auto, cpu or cuda:N [auto].", "NAME")] = "auto",
+    jobs: Annotated[
+        int | None,
+        option("Runs at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
+    ] = None,
+    backend: Annotated[str, option("joblib or ray [joblib].", "NAME")] = "joblib",
+    ray_address: Annotated[
+        str | None, option("A running Ray cluster [a private one].", "HOST:PORT")
+    ] = None,
+    gpus_per_cell: Annotated[
+        float | None, option("On Ray; 0.5 shares a GPU [1 with CUDA].", "X", min=0)
+    ] = None,
+    retries: Annotated[
+        int | None, option("On Ray, after a worker dies [2].", "N", min=0)
+    ] = None,
+    out: Annotated[Path | None, option("The output folder [runs/NAME].", "DIR")] = None,
+    report: Annotated[bool, option("End by writing the report [yes].")] = True,
+) -> None:
+    """Train and test methods, then print a table and write results and a report.
+
+    Runs that already have a result in the output folder are not repeated. A flag
+    replaces that setting everywhere in a protocol.
+    """
+    from avalanche_isolation.cli.request import (
+        check_backend,
+        requested_protocol,
+    )
+
+    check_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
+    lists = {"methods": methods, "models": model, "seeds": seeds}
+    settings = {"epochs": epochs, "train_limit": train_limit, "test_limit": test_limit}
+    training = {"optimizer": optimizer, "lr": lr, "batch_size": batch_size}
+    protocol = requested_protocol(target, source, scenario, lists, settings | training)
+
+    from joblib import cpu_count
+
+    from avalanche_isolation.experiments.running.building import Site, choose_device
+    from avalanche_isolation.experiments.running.joblib_backend import Backend, execute
+    from avalanche_isolation.experiments.running.ray_backend import RayBackend
+    from avalanche_isolation.experiments.running.study_run import run_study
+
+    device = choose_device(device)
+    site = Site(protocol.folder, data_root or protocol.data_root, download, device)
+    out = out or Path("runs", protocol.name.partition("~")[0])
+    cores = min(cpu_count(), 4)
+    runs: Backend = partial(execute, jobs=jobs or (cores if device == "cpu" else 1))
+    if backend == "ray":
+        gpus = float(device != "cpu") if gpus_per_cell is None else gpus_per_cell
+        retries = 2 if retries is None else retries
+        runs = RayBackend(ray_address, jobs or cores, gpus, retries)
+    failures = run_study(protocol, out, site, runs, console(stderr=True))
+    publish(out, protocol.name, None, out if report else None)
+    for failure in failures:
+        say(f"Failed: {failure.label}: {failure.reason}", stderr=True)
+    raise typer.Exit(1 if failures else 0)

@@ -1,0 +1,1 @@
+"""Running a study: planning its cells, training them, and the two backends."""
