@@ -1,27 +1,67 @@
-"""Writing files so that a crash leaves the old one or the new one."""
+"""Paths as users write them, and writing so that a crash leaves a whole file."""
 
 from __future__ import annotations
 
 import os
+import re
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Return ``path`` with a leading ``~`` expanded."""
+    return Path(os.path.expanduser(path))
+
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a hidden sibling to write, which replaces ``path`` on success."""
-    target = Path(path)
+    """Yield a hidden file to write, which replaces ``path`` on success.
+
+    A symbolic link is written through, and an existing file keeps its mode.
+
+    :raises OSError: With ``path`` as its file name, if the writing fails.
+    """
+    target = Path(os.path.realpath(user_path(path)))
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # Some writers leave a file only we can read.
-        yield temporary
-        temporary.chmod(mode)
-        with open(temporary, "rb+") as written:
-            os.fsync(written.fileno())
-        os.replace(temporary, target)
+        with _reported_as(user_path(path), temporary):
+            temporary.touch()
+            mode = stat.S_IMODE(
+                (target if target.exists() else temporary).stat().st_mode
+            )
+            temporary.chmod(mode | stat.S_IRUSR | stat.S_IWUSR)
+            yield temporary
+            with open(temporary, "rb+") as written:
+                os.fsync(written.fileno())
+            temporary.chmod(mode)  # Some writers leave a file that only we can read.
+            os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write UTF-8 atomically. A file name's undecodable bytes become escapes."""
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+@contextmanager
+def _reported_as(path: Path, temporary: Path) -> Iterator[None]:
+    """Name ``path`` in a system error that names no file, or only ``temporary``."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(temporary)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    except SafetensorError as error:
+        code = re.search(r"(?:os error|Os \{ code:) (\d+)", str(error))
+        if code is None:
+            raise
+        raise OSError(int(code[1]), str(error), str(path)) from error
