@@ -11,13 +11,13 @@ from numpy.random import RandomState
 from PIL import Image
 
 from .._errors import Problem, raise_any
-from .cache import Pixels, decode
 from .catalog import Stream
 from .info import Benchmark, BenchmarkInfo
 from .loading import ImageDataset, Renderer
 from .options import Options
 from .selection import Selection
-from .source import Split, digest, listed, sorted_classes
+from .sources.cache import Pixels, decode
+from .sources.source import Split, digest, listed, sorted_classes
 
 
 @dataclass(frozen=True)

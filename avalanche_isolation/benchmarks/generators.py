@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .._errors import IsolationError, Problem, check_count, raise_any, refusal
 from .assembly import assemble
 from .catalog import STREAMS, Stream
-from .datasets import is_dataset
 from .info import Benchmark
 from .options import Options
-from .resolve import open_source
 from .selection import select
-from .source import class_name, listed
+from .sources.resolve import open_source
+from .sources.source import class_name, listed
+from .sources.torch_datasets import is_dataset
 
 T = TypeVar("T")
 
@@ -143,7 +144,11 @@ def _build(
         problems += options.order_problems(sum(counts) * len(recipe.variants))
     if options.download:
         raise_any(problems)  # Fetch nothing for a request that is bound to fail.
-    opening = [partial(open_source, *pair, options) for pair in enumerate(sources)]
+    root = Path(options.data_root or "data").expanduser()
+    opening = [
+        partial(open_source, *pair, root, options.download)
+        for pair in enumerate(sources)
+    ]
     opened = _each(opening, problems)
     places = [source.name for source in opened]
     check = partial(_class_problems, places, subsets, options.scenario)

@@ -26,7 +26,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from .cache import Pixels
+from .sources.cache import Pixels
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ import torch
 from numpy.random import RandomState
 
 from .._errors import Problem, raise_any, refusal
-from .cache import Pixels, decode
 from .info import SourceInfo
 from .options import Options
-from .sampling import limit, split_off
-from .source import Source, digest, listed, sorted_classes
+from .sources.cache import Pixels, decode
+from .sources.sampling import limit, split_off
+from .sources.source import Source, digest, listed, sorted_classes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from avalanche_isolation._errors import IsolationError
-from avalanche_isolation.benchmarks import cache, heterogeneous_benchmark
+from avalanche_isolation.benchmarks import heterogeneous_benchmark
+from avalanche_isolation.benchmarks.sources import cache
 from tests.benchmarks.helpers import class_folders, fingerprint, npz, picture, save
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
-from avalanche_isolation.benchmarks.sampling import limit
+from avalanche_isolation.benchmarks.sources.sampling import limit
 from tests.benchmarks.helpers import arrays, as_bytes, fingerprint, npz, tensors
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from .._errors import IsolationError, Problem, raise_any, refusal
+from ..._errors import IsolationError, Problem, raise_any, refusal
 from .images import check_pixels
 from .source import (
     Source,

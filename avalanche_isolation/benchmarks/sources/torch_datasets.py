@@ -12,7 +12,7 @@ import numpy as np
 from avalanche.benchmarks.utils import AvalancheDataset
 from torch.utils.data import IterableDataset, Subset
 
-from .._errors import refusal
+from ..._errors import refusal
 from .source import Source, Split, class_name, distinct_names
 
 

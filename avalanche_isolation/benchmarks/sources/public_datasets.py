@@ -10,8 +10,8 @@ from typing import Any
 
 from torchvision import datasets as vision
 
-from .._errors import IsolationError, refusal
-from . import layouts
+from ..._errors import IsolationError, refusal
+from . import public_layouts
 from .downloads import download_checked, fetch
 from .folders import read_folder
 from .source import Source
@@ -70,7 +70,7 @@ def _torchvision(dataset: Any, origin: str, *paths: str) -> Known:
         return dataset(root, train=part == "train", download=download)
 
     return Known(
-        partial(layouts.read_torchvision, make=make, paths=paths),
+        partial(public_layouts.read_torchvision, make=make, paths=paths),
         paths,
         origin,
         lambda root: [make(root, part, download=True) for part in ("train", "test")],
@@ -108,7 +108,7 @@ def _domainnet(domain: str, archive: str, *checksums: str) -> Known:
     urls = [f"{site}/{archive}", *(f"{site}/domainnet/txt/{name}" for name in lists)]
     files = dict(zip(urls, checksums, strict=True))
     return Known(
-        layouts.read_domainnet,
+        public_layouts.read_domainnet,
         tuple(f"domainnet/{path}" for path in (domain, *lists)),
         f"{urls[0]} (unpacked), {urls[1]} and {urls[2]}",
         lambda root: download_checked(files, root / "domainnet"),
@@ -135,13 +135,13 @@ KNOWN: dict[str, Known] = {
     "cifar10": _cifar(vision.CIFAR10),
     "cifar100": _cifar(vision.CIFAR100),
     "food101": Known(
-        layouts.read_food101,
+        public_layouts.read_food101,
         ("food-101",),
-        f"{vision.Food101._URL} (unpacked)",
+        "http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz (unpacked)",
         partial(vision.Food101, download=True),
     ),
     "tiny_imagenet": Known(
-        layouts.read_tiny_imagenet,
+        public_layouts.read_tiny_imagenet,
         ("tiny-imagenet-200",),
         f"{_TINY_IMAGENET} (unpacked)",
         # The checksum is the one in Avalanche's own reader.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .._errors import refusal
+from ..._errors import refusal
 from .source import Source, Split, class_name, listed, sorted_classes
 
 # Pillow needs a plugin for HEIC. Such files are listed so that they are reported.

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from torchvision.datasets import Food101
-
-from .datasets import read_datasets
 from .folders import Parts, file_source, image_files, stamp
 from .source import Source
+from .torch_datasets import read_datasets
 
 
 def read_torchvision(
@@ -32,14 +31,16 @@ def read_torchvision(
 
 
 def read_food101(name: str, root: Path) -> Source:
-    """Take torchvision's lists of files, so that they can be decoded in parallel."""
+    """Read the two lists in ``meta``, which map each class to its images."""
     folder = root / "food-101"
+    lists = [folder / "meta" / f"{part}.json" for part in ("train", "test")]
     train, test = (
         [
-            (path.relative_to(folder).parts, dataset.classes[label])
-            for path, label in zip(dataset._image_files, dataset._labels, strict=True)
+            (("images", *f"{image}.jpg".split("/")), label)
+            for label, images in json.loads(listing.read_bytes()).items()
+            for image in images
         ]
-        for dataset in (Food101(root, "train"), Food101(root, "test"))
+        for listing in lists
     )
     return file_source(name, folder, train, test)
 

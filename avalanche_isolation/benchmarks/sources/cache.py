@@ -24,8 +24,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from .._errors import refusal
-from .._files import atomic_path
+from ..._errors import refusal
+from ..._files import atomic_path
 from .images import to_pixels
 from .source import Split, digest
 

@@ -7,26 +7,24 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._errors import refusal
+from ..._errors import refusal
 from .arrays import read_npz
-from .datasets import is_dataset, read_datasets
 from .digits import DIGITS, read_digits
 from .folders import read_folder
-from .known import KNOWN, read_known
-from .options import Options
+from .public_datasets import KNOWN, read_known
 from .source import Source
+from .torch_datasets import is_dataset, read_datasets
 
 
-def open_source(position: int, source: Any, options: Options) -> Source:
+def open_source(position: int, source: Any, root: Path, download: bool) -> Source:
     """Check a source and list what it holds, without decoding any image."""
-    root = Path(options.data_root or "data").expanduser()
     if isinstance(source, str):
         if os.path.isfile(root / f"{source}.npz"):
             return read_npz(Path(source).name, root / f"{source}.npz")
         if source in DIGITS:
             return read_digits(source)
         if source in KNOWN:
-            return read_known(source, root, options.download)
+            return read_known(source, root, download)
     if isinstance(source, str | os.PathLike) and source:
         path = Path(os.path.expanduser(source))
         if os.path.isdir(path):

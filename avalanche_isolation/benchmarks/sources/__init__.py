@@ -1,0 +1,1 @@
+"""Readers of images, arrays and tables. They know nothing of streams."""
