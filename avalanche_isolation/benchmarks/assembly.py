@@ -10,14 +10,17 @@ import numpy as np
 from numpy.random import RandomState
 from PIL import Image
 
-from .._errors import Problem, raise_any
+from .._errors import Problem, raise_any, refusal
 from .catalog import Stream
+from .datasets import Rows, StreamDataset
 from .info import Benchmark, BenchmarkInfo
-from .loading import ImageDataset, Renderer
 from .options import Options
+from .rendering import Renderer
 from .selection import Selection
-from .sources.cache import Pixels, decode
+from .sources.cache import Format, Pixels, decode
 from .sources.source import Split, digest, listed, sorted_classes
+
+_MAX_SAMPLES = 200_000_000  # Each takes about 30 bytes of row numbers and labels.
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class _Part:
 
     @property
     def class_names(self) -> list[str]:
-        return [self.selection.classes[index] for index in self.classes]
+        return [self.selection.names[index] for index in self.classes]
 
 
 def assemble(
@@ -51,15 +54,25 @@ def assemble(
     if recipe.interleaved:
         parts.sort(key=lambda part: part.turn)
     parts = [parts[position] for position in options.positions(len(parts))]
-    raise_any(*map(_empty_problems, parts))
+    raise_any(*(_empty_problems(part, options) for part in parts))
+    portions = [p for selection in selections for p in selection.portions.values()]
+    total = len(recipe.variants) * sum(len(portion.rows) for portion in portions)
+    if total > _MAX_SAMPLES:
+        reason = f"would hold {total:,} samples, and the limit is {_MAX_SAMPLES:,}"
+        raise refusal("the stream", reason, "lower n_experiences or train_limit")
 
     notes = [note for selection in selections for note in selection.notes]
-    if options.scenario == "domain" and max(splits) == 1:
+    if options.objective != "classification":
+        ids = [part.classes for part in parts]
+        if options.scenario == "domain":
+            raise_any(_domain_problems(selections, options.objective))
+    elif options.scenario == "domain" and max(splits) == 1:
         shared = sorted_classes(name for part in parts for name in part.class_names)
         ids = [[shared.index(name) for name in part.class_names] for part in parts]
         for selection in selections:
             if absent := [name for name in shared if name not in selection.classes]:
-                notes.append(f"{selection.info.name}: no image of {listed(absent)}")
+                name = selection.info.name
+                notes.append(f"{name}: no {options.noun} of {listed(absent)}")
     else:
         ids, start = [], 0
         for part in parts:
@@ -88,6 +101,7 @@ def assemble(
         input_shape=(channels, size, size),
         sources=tuple(selection.info for selection in selections),
         notes=tuple(notes),
+        objective=options.objective,
     )
     datasets = {
         stream: [
@@ -106,17 +120,36 @@ def _split_problems(selection: Selection, count: int) -> Iterator[Problem]:
         yield Problem(selection.info.name, reason, f"ask for at most {classes}")
 
 
-def _empty_problems(part: _Part) -> Iterator[Problem]:
+def _empty_problems(part: _Part, options: Options) -> Iterator[Problem]:
     for stream, portion in part.selection.portions.items():
-        if not np.isin(portion.labels, part.classes).any():
-            remedy = "add images, or raise the limits"
-            yield Problem(part.name, f"has no {stream} image", remedy)
+        present = len(portion.rows) > 0
+        if options.objective == "classification":
+            present = bool(np.isin(portion.targets, part.classes).any())
+        if not present:
+            remedy = f"add {options.noun}s, or raise the limits"
+            yield Problem(part.name, f"has no {stream} {options.noun}", remedy)
+
+
+def _domain_problems(
+    selections: Sequence[Selection], objective: str
+) -> Iterator[Problem]:
+    """Check that domains agree on their outputs. Masks may each lack some classes."""
+    shared: dict[int, str] = {}
+    for selection in selections:
+        names = selection.names
+        clash = any(shared.setdefault(i, name) != name for i, name in names.items())
+        if clash or (objective != "segmentation" and names != selections[0].names):
+            reason = (
+                f"its outputs, {listed(selection.classes)}, are not the other domains'"
+            )
+            remedy = "give all sources the same outputs, or use scenario='task'"
+            yield Problem(selection.info.name, reason, remedy)
 
 
 def _parts(
     selection: Selection, count: int, variants: Sequence[str]
 ) -> Iterator[_Part]:
-    groups = np.array_split(np.arange(len(selection.classes)), count)
+    groups = np.array_split(list(selection.names), count)
     views = [(variant, group) for variant in variants for group in groups]
     numbered = len(views) > len(set(variants))
     for turn, (variant, group) in enumerate(views):
@@ -133,14 +166,33 @@ def _dataset(
     position: int,
     recipe: Stream,
     options: Options,
-) -> ImageDataset:
+) -> StreamDataset:
     portion = part.selection.portions[stream]
+    rows, targets = portion.rows, portion.targets
+    if options.objective == "classification":
+        renumbered = np.full(len(part.selection.classes), -1, np.int64)
+        renumbered[part.classes] = ids
+        own = renumbered[targets] >= 0
+        rows, targets = rows[own], renumbered[targets][own]
+    task = int(options.first_label) + position if options.scenario == "task" else 0
+    assert isinstance(portion.inputs, Pixels)
+    renderer = _renderer(portion.inputs, part, recipe, options)
+    if stream != "train":
+        renderer = renderer.plain()
+    dataset = StreamDataset.of(Rows(renderer, rows, targets, task), options.objective)
+    return dataset if stream == "train" else dataset.eval()
+
+
+def _renderer(
+    pixels: Pixels, part: _Part, recipe: Stream, options: Options
+) -> Renderer:
     mean, deviation = recipe.normalisation
     renderer = Renderer(
-        portion.pixels,
+        pixels,
         scale=1 / (255 * deviation),
         offset=-mean / deviation,
-        augment=stream == "train" and options.augment,
+        augment=options.augment,
+        masks=options.objective == "segmentation",
     )
     if part.variant == "permuted":
         random = RandomState([options.seed, 4, part.turn])
@@ -151,14 +203,8 @@ def _dataset(
             renderer, scale=-renderer.scale, offset=(1 - mean) / deviation
         )
     elif part.variant == "rotated":
-        renderer = replace(renderer, pixels=_rotated(portion.pixels, part.name))
-    renumbered = np.full(len(part.selection.classes), -1, np.int64)
-    renumbered[part.classes] = ids
-    labels = renumbered[portion.labels]
-    own = labels >= 0
-    task = position if options.scenario == "task" else 0
-    dataset = ImageDataset.of(renderer, portion.rows[own], labels[own], task)
-    return dataset if stream == "train" else dataset.eval()
+        renderer = replace(renderer, pixels=_rotated(pixels, part.name))
+    return renderer
 
 
 def _rotated(pixels: Pixels, title: str) -> Pixels:
@@ -172,4 +218,4 @@ def _rotated(pixels: Pixels, title: str) -> Pixels:
             yield image.rotate(angle, Image.Resampling.BILINEAR), ""
 
     split = Split(samples, count, digest("rotated", pixels.path.name))
-    return decode(split, title, size, channels).pixels
+    return decode(split, title, Format(size, channels)).pixels

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 SCENARIOS = ("task", "domain", "class")
+OBJECTIVES = ("classification", "regression", "multilabel", "segmentation")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Stream:
     classes: tuple[str, ...] | None = None
     channels: int = 3
     normalisation: tuple[float, float] = (0.5, 0.5)
+    objective: str = "classification"
 
 
 def _family(name: str, titles: str, *sources: str) -> dict[str, Stream]:
@@ -57,6 +59,24 @@ STREAMS: dict[str, Stream] = {
         "scikit-learn's digits in three looks: plain, turned, coloured",
         "domain",
         ("digits", "digits_turned", "digits_coloured"),
+    ),
+    "digits-regression": Stream(
+        "numbers from scikit-learn's digits: value, two shades of grey, pen colour",
+        "task",
+        ("digits_value", "digits_shades", "digits_pen"),
+        objective="regression",
+    ),
+    "digits-multilabel": Stream(
+        "tags of scikit-learn's digits: traits of the value, lines, primary colours",
+        "task",
+        ("digits_traits", "digits_lines", "digits_primaries"),
+        objective="multilabel",
+    ),
+    "digits-segmentation": Stream(
+        "masks of scikit-learn's digits: plain, crossed by a line, coloured",
+        "task",
+        ("digits_ink", "digits_crossed", "digits_coloured_ink"),
+        objective="segmentation",
     ),
     **_family(
         "mfkt",

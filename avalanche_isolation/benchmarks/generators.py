@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -11,17 +10,19 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._errors import IsolationError, Problem, check_count, raise_any, refusal
+from .._errors import IsolationError, Problem, raise_any, refusal
+from .._names import suggest
 from .assembly import assemble
-from .catalog import STREAMS, Stream
+from .catalog import OBJECTIVES, STREAMS, Stream
 from .info import Benchmark
-from .options import Options
+from .options import MAX_EXPERIENCES, Options, check_range
 from .selection import select
 from .sources.resolve import open_source
 from .sources.source import class_name, listed
 from .sources.torch_datasets import is_dataset
 
 T = TypeVar("T")
+_MAX_CLASSES = 1_000_000
 
 
 def heterogeneous_benchmark(
@@ -42,6 +43,8 @@ def heterogeneous_benchmark(
     augment: bool | str = False,
     download: bool = False,
     skip_unreadable: bool = False,
+    first_label: int = 0,
+    objective: str = "classification",
 ) -> Benchmark:
     """Make an Avalanche benchmark with one experience for each source.
 
@@ -66,6 +69,12 @@ def heterogeneous_benchmark(
         their side. ``"flip"`` also mirrors half of them.
     :param download: Fetch the known sources that are not in ``data_root``.
     :param skip_unreadable: Leave out, and count, the files that cannot be decoded.
+    :param first_label: The first task label in the task scenario. To add tasks to a
+        model that has learned three, pass 3.
+    :param objective: What ``y`` is in a batch ``[x, y, t]``. ``"classification"``:
+        int64 ``(N,)``. ``"regression"``: float32 ``(N, K)``. ``"multilabel"``: float32
+        zeros and ones, ``(N, K)``. ``"segmentation"``: int64 ``(N, H, W)``, where 255
+        is ignored.
     :raises IsolationError: With every problem found in the options and the sources.
     """
     pair = isinstance(sources, tuple) and len(sources) == 2 and is_dataset(sources[0])
@@ -86,6 +95,8 @@ def heterogeneous_benchmark(
         augment=augment,
         download=download,
         skip_unreadable=skip_unreadable,
+        first_label=first_label,
+        objective=objective,
     )
     return _build(sources, classes, splits, Stream("", scenario, ()), options)
 
@@ -104,15 +115,17 @@ def named_benchmark(
     :param n_experiences: The length of ``permuted-mnist`` or ``split-mnist``.
     :param scenario: Replaces the stream's own, as do ``channels`` and ``classes``.
     :param options: The other options of :func:`heterogeneous_benchmark`, except
-        ``splits``.
+        ``splits`` and ``objective``.
     """
     if name not in STREAMS:
-        choices = difflib.get_close_matches(name, STREAMS) or STREAMS
-        raise refusal(name, "is not a stream", f"choose from {', '.join(choices)}")
+        raise refusal(name, "is not a stream", suggest(name, STREAMS))
     recipe = STREAMS[name]
     problems = []
+    if options.setdefault("objective", recipe.objective) != recipe.objective:
+        reason = f"{name} is a stream for {recipe.objective}"
+        raise refusal("objective", reason, "leave it out")
     if n_experiences is not None:
-        problems = check_count("n_experiences", n_experiences)
+        problems = check_range("n_experiences", n_experiences, 1, MAX_EXPERIENCES)
         if recipe.length is None:
             reason = f"{name} has a fixed length"
             problems = [Problem("n_experiences", reason, "leave it out")]
@@ -140,13 +153,18 @@ def _build(
     problems = [*earlier, *options.problems()]
     subsets = _subsets(classes, len(sources), problems)
     counts = _counts(splits, len(sources), problems)
+    if options.objective in OBJECTIVES[1:]:
+        given = {"classes": classes is not None, "splits": max(counts, default=1) > 1}
+        reason = f"chooses samples by class, which {options.objective} cannot"
+        problems += [Problem(n, reason, "leave it out") for n in given if given[n]]
     if counts:
         problems += options.order_problems(sum(counts) * len(recipe.variants))
-    if options.download:
-        raise_any(problems)  # Fetch nothing for a request that is bound to fail.
+    # Fetch nothing for a request that is bound to fail; read by no unknown objective.
+    if options.download or options.objective not in OBJECTIVES:
+        raise_any(problems)
     root = Path(options.data_root or "data").expanduser()
     opening = [
-        partial(open_source, *pair, root, options.download)
+        partial(open_source, *pair, options.objective, root, options.download)
         for pair in enumerate(sources)
     ]
     opened = _each(opening, problems)
@@ -196,7 +214,7 @@ def _subsets(
         listlike = isinstance(value, list | tuple | range)
         return (
             listlike
-            and len(value) > 0
+            and 0 < len(value) <= _MAX_CLASSES
             and all(isinstance(c, str | Integral) for c in value)
         )
 
@@ -215,7 +233,11 @@ def _subsets(
 
 def _counts(splits: Any, count: int, problems: list[Problem]) -> list[int]:
     counts = list(splits) if isinstance(splits, list | tuple) else [splits] * count
-    found = [problem for value in counts for problem in check_count("splits", value)]
+    found = [
+        problem
+        for value in counts
+        for problem in check_range("splits", value, 1, MAX_EXPERIENCES)
+    ]
     if len(counts) != count:
         reason = f"has {len(counts)} entries for {count} sources"
         found = [Problem("splits", reason, "give one number, or one for each source")]

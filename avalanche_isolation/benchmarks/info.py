@@ -9,16 +9,18 @@ from typing import Any
 
 from avalanche.benchmarks.scenarios import CLScenario, DatasetExperience, EagerCLStream
 
-from .loading import ImageDataset
+from .datasets import StreamDataset
 
 
 @dataclass(frozen=True)
 class SourceInfo:
-    """Where a source came from, and how many of its images the benchmark uses.
+    """Where a source came from, and how many of its samples the benchmark uses.
 
-    :param sha256: The hash of an ``.npz`` file; otherwise of the decoded images and
-        their classes.
-    :param skipped: The files that could not be read.
+    :param sha256: The hash of an ``.npz`` file; otherwise of the decoded images, or
+        the texts, and their labels.
+    :param skipped: The files, or rows of a table, that could not be read.
+    :param bit_depth: The bits taken to be in use in integers wider than a byte, so
+        that ``2**bit_depth - 1`` is white. ``None`` for text.
     """
 
     name: str
@@ -28,6 +30,7 @@ class SourceInfo:
     valid: int
     test: int
     skipped: tuple[str, ...]
+    bit_depth: int | None = 8
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,21 @@ class BenchmarkInfo:
     """What a benchmark holds.
 
     :param names: A name for each experience.
-    :param class_names: For each experience, ``{class id: name}``.
-    :param preprocessing: How an image becomes an input.
-    :param input_shape: Channels, height and width.
-    :param notes: Missing classes, skipped files and unused folders.
+    :param class_names: For each experience, ``{class or output id: name}``.
+    :param preprocessing: How an image or a text becomes an input.
+    :param input_shape: Channels, height and width; for text, ``(max_length,)``.
+    :param notes: What was not read, was rescaled or occurs twice, and missing classes.
+    :param objective: What the targets are for, such as ``"regression"``.
     """
 
     scenario: str
     names: tuple[str, ...]
     class_names: tuple[dict[int, str], ...]
     preprocessing: dict[str, Any]
-    input_shape: tuple[int, int, int]
+    input_shape: tuple[int, ...]
     sources: tuple[SourceInfo, ...]
     notes: tuple[str, ...]
+    objective: str = "classification"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON keeps them: lists, and class ids as strings."""
@@ -63,14 +68,14 @@ class Benchmark(CLScenario):
     def __init__(
         self,
         info: BenchmarkInfo,
-        datasets: Mapping[str, Sequence[ImageDataset]],
+        datasets: Mapping[str, Sequence[StreamDataset]],
     ):
         self.info = info
         self.n_experiences = len(info.names)
         self.n_classes = 1 + max(map(max, info.class_names))
         super().__init__([self._stream(*pair) for pair in datasets.items()])
 
-    def _stream(self, name: str, datasets: Sequence[ImageDataset]) -> EagerCLStream:
+    def _stream(self, name: str, datasets: Sequence[StreamDataset]) -> EagerCLStream:
         # Avalanche's own decorators read every label in Python, and drop `.benchmark`.
         experiences = []
         every = {label for names in self.info.class_names for label in names}

@@ -9,9 +9,18 @@ from numbers import Integral
 from typing import Any
 
 from .._errors import Problem, check_count, check_number
-from .catalog import SCENARIOS
+from .catalog import OBJECTIVES, SCENARIOS
 
 MAX_IMAGE_SIZE = 1024
+MAX_EXPERIENCES = 10_000
+
+
+def check_range(name: str, value: Any, least: int, most: int) -> list[Problem]:
+    """Check that an option is a whole number from ``least`` to ``most``."""
+    if not check_count(name, value, least) and value <= most:
+        return []
+    remedy = f"give a whole number from {least} to {most:,}"
+    return [Problem(name, f"{value!r} is out of range", remedy)]
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,19 @@ class Options:
     augment: bool | str = False
     download: bool = False
     skip_unreadable: bool = False
+    first_label: int = 0
+    objective: str = "classification"
+
+    @property
+    def noun(self) -> str:
+        """What messages call one input."""
+        return "image"
 
     def problems(self) -> Iterator[Problem]:
         """Yield what is wrong, as far as it can be told without the sources."""
         choices: dict[str, tuple[Any, ...]] = {
             "scenario": SCENARIOS,
+            "objective": OBJECTIVES,
             "channels": (1, 3),
             "augment": (False, True, "flip"),
         }
@@ -43,26 +60,28 @@ class Options:
             if (value := getattr(self, name)) not in allowed:
                 remedy = f"choose from {', '.join(map(repr, allowed))}"
                 yield Problem(name, f"{value!r} is not a choice", remedy)
-        yield from check_count("image_size", self.image_size) or check_number(
-            "image_size", self.image_size, f"[1, {MAX_IMAGE_SIZE}]"
-        )
-        yield from check_count("seed", self.seed, 0) or check_number(
-            "seed", self.seed, f"[0, {2**32})"
-        )
+        yield from check_range("image_size", self.image_size, 1, MAX_IMAGE_SIZE)
+        yield from check_range("seed", self.seed, 0, 2**32 - 1)
         for name in ("train_limit", "test_limit"):
             if getattr(self, name) is not None:
                 yield from check_count(name, getattr(self, name))
         yield from check_number("validation", self.validation, "[0, 1)")
         yield from check_number("test_fraction", self.test_fraction, "(0, 1)")
+        yield from check_range("first_label", self.first_label, 0, 1_000_000)
+        if self.first_label != 0 and self.scenario in ("domain", "class"):
+            reason = f"the {self.scenario} scenario labels every task 0"
+            yield Problem("first_label", reason, "leave it out, or use scenario='task'")
+        if self.scenario == "class" and self.objective in OBJECTIVES[1:]:
+            reason = f"{self.objective} has no growing set of classes"
+            yield Problem("scenario", reason, "choose 'task' or 'domain'")
 
     def order_problems(self, count: int) -> Iterator[Problem]:
         """Check ``order`` against the number of experiences."""
         order: Any = self.order
         if order is None or (isinstance(order, str) and order == "reversed"):
             return
-        whole = hasattr(order, "__len__") and all(
-            isinstance(i, Integral) for i in order
-        )
+        fits = hasattr(order, "__len__") and len(order) == count
+        whole = fits and all(isinstance(i, Integral) for i in order)
         if not whole or sorted(order) != list(range(count)):
             reason = f"{order!r} is not an order of {count} experiences"
             yield Problem(

@@ -5,14 +5,18 @@ from __future__ import annotations
 import os
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from .._errors import refusal
 from .._files import atomic_path
-from .info import Benchmark
+from .info import Benchmark, BenchmarkInfo
+from .loading import batch_loader
+from .sources.images import IGNORED
 
 _COLUMNS = 10
 _ROWS = 3
@@ -30,13 +34,18 @@ def describe(benchmark: Benchmark) -> str:
     lines = [
         f"{len(info.names)} experience(s), {info.scenario} scenario, inputs {shape}"
     ]
+    if info.objective != "classification":
+        lines[0] += f", {info.objective}"
     for position, classes in enumerate(info.class_names):
         experiences = [benchmark.streams[name][position] for name in streams]
-        counts = [Counter(experience.dataset.targets) for experience in experiences]
-        table = [("id", streams, "class")]
+        datasets = [experience.dataset for experience in experiences]
+        counts = [_counts(dataset, info.objective) for dataset in datasets]
+        table = [
+            ("id", streams, "output" if info.objective == "regression" else "class")
+        ]
         for label, name in classes.items():
             table.append((str(label), [str(count[label]) for count in counts], name))
-        table.append(("", [str(count.total()) for count in counts], "(all)"))
+        table.append(("", [str(len(dataset)) for dataset in datasets], "(all)"))
         task = experiences[0].task_label
         lines += [
             "",
@@ -58,7 +67,8 @@ def describe(benchmark: Benchmark) -> str:
 def contact_sheet(benchmark: Benchmark, path: str | os.PathLike[str]) -> Path:
     """Draw training images, as the network sees them, with their class names.
 
-    It shows up to 30 classes of each of the first 50 experiences.
+    It shows up to 30 classes of each of the first 50 experiences. Other objectives
+    show ten images with their targets, and masks in a row below.
 
     :param path: The picture to write; its suffix, such as ``.png``, sets the format.
     """
@@ -67,23 +77,21 @@ def contact_sheet(benchmark: Benchmark, path: str | os.PathLike[str]) -> Path:
         remedy = "end the name in .png, .jpg, .pdf or .svg"
         raise refusal(str(path), "is not the name of a picture", remedy)
     shown = benchmark.train_stream[:_EXPERIENCES]
-    datasets = [experience.dataset.eval() for experience in shown]
-    picks = [_examples(np.fromiter(dataset.targets, int)) for dataset in datasets]
+    picks = [
+        _cells(e.dataset.eval(), info, position) for position, e in enumerate(shown)
+    ]
     # In inches: a heading for each experience, and a caption under each image.
     height = sum(0.35 + 1.2 * -(-len(rows) // _COLUMNS) for rows in picks) + 0.1
     figure = Figure(figsize=(_COLUMNS + 0.1, height))
     axes = figure.add_axes((0, 0, 1, 1))
     top = 0.0
-    for position, (dataset, rows) in enumerate(zip(datasets, picks, strict=True)):
+    for position, rows in enumerate(picks):
         heading = _printable(f"{position}: {info.names[position]}")
         axes.text(0.1, top + 0.27, heading, weight="bold", parse_math=False)
-        for cell, row in enumerate(rows):
-            inputs, label, _ = dataset[row]
-            image = inputs * info.preprocessing["std"] + info.preprocessing["mean"]
-            image = torch.clamp(image, 0, 1).expand(3, -1, -1).permute(1, 2, 0)
+        for cell, (image, caption) in enumerate(rows):
             x, y = 0.1 + cell % _COLUMNS, top + 0.35 + 1.2 * (cell // _COLUMNS)
             axes.imshow(image, extent=(x, x + 0.9, y + 0.9, y), interpolation="nearest")
-            name = _printable(info.class_names[position][label])
+            name = _printable(caption)
             name = name if len(name) <= 15 else f"{name[:14]}…"
             axes.text(x + 0.45, y + 1.05, name, ha="center", size=7, parse_math=False)
         top += 0.35 + 1.2 * -(-len(rows) // _COLUMNS)
@@ -92,6 +100,46 @@ def contact_sheet(benchmark: Benchmark, path: str | os.PathLike[str]) -> Path:
     with atomic_path(path) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
     return path
+
+
+def _counts(dataset: Any, objective: str) -> Counter[int]:
+    """Count the samples that have each class, or a value for each output."""
+    if objective == "classification":
+        return Counter(dataset.targets)
+    counts: Counter[int] = Counter()
+    for _, y, _ in batch_loader(dataset.eval(), batch_size=64, shuffle=False) or ():
+        if objective == "segmentation":
+            counts.update(label for mask in y for label in np.unique(mask).tolist())
+        else:
+            present = y if objective == "multilabel" else torch.ones_like(y)
+            counts.update(present.nonzero()[:, 1].tolist())
+    return counts
+
+
+def _cells(dataset: Any, info: BenchmarkInfo, position: int) -> list[tuple[Any, str]]:
+    """Choose an experience's pictures, as HxWx3 in [0, 1], and their captions."""
+    names = info.class_names[position]
+    rows = list(range(min(len(dataset), _COLUMNS)))
+    if info.objective == "classification":
+        rows = _examples(np.fromiter(dataset.targets, int))
+    images: list[tuple[Any, str]] = []
+    masks = []
+    for row in rows:
+        inputs, target, _ = dataset[row]
+        image = inputs * info.preprocessing["std"] + info.preprocessing["mean"]
+        image = torch.clamp(image, 0, 1).expand(3, -1, -1).permute(1, 2, 0)
+        if info.objective == "classification":
+            words = [names[target]]
+        elif info.objective == "regression":
+            words = [f"{value:.2g}" for value in target.tolist()]
+        elif info.objective == "multilabel":
+            words = [name for output, name in names.items() if target[output]]
+        else:
+            words, colours = [], colormaps["tab10"](target.numpy() % 10)[..., :3]
+            colours[target.numpy() == IGNORED] = 1
+            masks.append((colours, "mask"))
+        images.append((image, ", ".join(words)))
+    return images + masks
 
 
 def _examples(labels: np.ndarray) -> list[int]:

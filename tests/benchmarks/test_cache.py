@@ -17,7 +17,7 @@ from tests.benchmarks.helpers import class_folders, fingerprint, npz, picture, s
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("AVALANCHE_ISOLATION_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "v1"
+    return tmp_path / "cache" / "v2"
 
 
 @pytest.fixture
@@ -66,6 +66,39 @@ def test_a_damaged_cache_is_rebuilt(photos, folder, pattern):
     assert fingerprint(heterogeneous_benchmark([photos])) == before
 
 
+def test_a_zeroed_cache_is_rebuilt(photos, folder):
+    before = fingerprint(heterogeneous_benchmark([photos]))
+    (path,) = folder.glob("*.u8")
+    with open(path, "r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert fingerprint(heterogeneous_benchmark([photos])) == before
+
+
+def test_a_failure_is_tried_again(photos, decodes, monkeypatch):
+    original = cache.to_pixels
+
+    def without_a_decoder(image, *options):
+        return original(None if image.name == "0.png" else image, *options)
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="skipped 3"):
+        patch.setattr(cache, "to_pixels", without_a_decoder)
+        assert [decodes(photos, skip_unreadable=True) for _ in range(2)] == [15, 3]
+    source = heterogeneous_benchmark([photos]).info.sources[0]
+    assert (source.train + source.test, source.skipped) == (15, ())
+
+
+def test_a_source_too_large_for_the_disk_is_refused_undecoded():
+    class Endless:
+        def __len__(self):
+            return 10**15
+
+        def __getitem__(self, row):
+            raise AssertionError
+
+    with pytest.raises(IsolationError, match=r"GB are needed.*lower image_size"):
+        heterogeneous_benchmark([Endless()])
+
+
 def test_an_interruption_leaves_no_file(tmp_path, folder, monkeypatch):
     remaining, original = list(range(40)), cache.to_pixels
 
@@ -108,7 +141,7 @@ def test_pixels_are_neither_held_in_memory_nor_pickled(tmp_path):
     assert len(pickle.dumps(benchmark)) < 100_000
 
 
-def test_the_format_of_version_1(tmp_path, folder):
+def test_the_format_of_version_2(tmp_path, folder):
     images = np.arange(16, dtype=np.uint8).reshape(4, 2, 2)
     np.savez(tmp_path / "a.npz", x_train=images, y_train=[7, 7, 5, 5])
     heterogeneous_benchmark([tmp_path / "a.npz"], image_size=2, channels=1)
@@ -120,5 +153,7 @@ def test_the_format_of_version_1(tmp_path, folder):
         "classes": ["7", "5"],
         "labels": [0, 0, 1, 1],
         "unreadable": {},
+        "peak": 0,
+        "more_frames": [],
     }
     assert (folder / name).read_bytes() == bytes(range(16))

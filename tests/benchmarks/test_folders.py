@@ -128,7 +128,7 @@ def test_every_kind_of_image_gives_the_clean_pixels(tmp_path, name):
     kept, expected = KEPT[name]
     options = {"exif": SIDEWAYS} if "exif" in name else {}
     save(kept, tmp_path / "train" / "a" / name, quality=100, **options)
-    save(picture((0, 0, 0), size=(5, 11)), tmp_path / "test" / "a" / "other size.png")
+    save(picture((0, 99, 0), size=(5, 11)), tmp_path / "test" / "a" / "other size.png")
     found = as_bytes(build(tmp_path).train_stream[0].dataset[0][0]).permute(1, 2, 0)
     error = np.abs(found.numpy().astype(int) - np.asarray(expected.convert("RGB")))
     assert error.max() <= (2 if ".jp" in name.lower() else 0)
@@ -159,7 +159,7 @@ def test_split_folders_of_unknown_names_are_not_silently_classes(tmp_path):
 def test_train_may_be_a_class_and_numbers_sort_by_value(tmp_path):
     for name in ("train", "10", "9"):
         for index in range(2):
-            save(picture((0, 0, 0), index), tmp_path / name / f"{index}.png")
+            save(picture((0, 99, len(name)), index), tmp_path / name / f"{index}.png")
     assert build(tmp_path).info.class_names == ({0: "9", 1: "10", 2: "train"},)
 
 

@@ -116,7 +116,8 @@ def test_digit_sets_from_different_readers_share_their_labels(tmp_path, monkeypa
     for name in names:
         WRITERS[name][0](tmp_path, monkeypatch)
     benchmark = heterogeneous_benchmark(names, data_root=tmp_path, scenario="domain")
-    assert (benchmark.n_classes, benchmark.info.notes) == (10, ())
+    assert [len(names) for names in benchmark.info.class_names] == [10] * 3
+    assert benchmark.n_classes == 10
 
 
 def test_an_npz_file_takes_precedence(tmp_path):

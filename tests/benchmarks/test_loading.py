@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 
+import numpy as np
 import pytest
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
@@ -11,7 +12,8 @@ from torch.nn.functional import pad
 from torch.utils.data import DataLoader
 
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
-from avalanche_isolation.benchmarks.loading import Renderer, batch_loader
+from avalanche_isolation.benchmarks.loading import batch_loader
+from avalanche_isolation.benchmarks.rendering import Renderer
 from tests.benchmarks.helpers import npz, tensors
 
 
@@ -116,6 +118,35 @@ def test_the_loader_shuffles_each_epoch_from_torchs_seed(root):
     )
     assert [len(y) for _, y, _ in loader(drop_last=True)] == [10] * 3
     assert (len(epochs), len(loader(drop_last=True))) == (4, 3)
+
+
+def test_a_users_sampler_and_collate_function_are_used(root):
+    dataset = build(root).train_stream[0].dataset
+    x, y, _ = tensors(dataset)
+
+    def batches(**options):
+        return list(batch_loader(dataset, batch_size=2, shuffle=True, **options))
+
+    assert torch.equal(joined(batches(sampler=np.array([7, 0, 7])))[0], x[[7, 0, 7]])
+    assert batches(sampler=[]) == []
+    chosen = batches(batch_sampler=[[1, 2, 3], [4]], drop_last=True)
+    assert [batch[1].tolist() for batch in chosen] == [y[1:4].tolist(), [y[4]]]
+    labels = batches(sampler=range(2), collate_fn=lambda rows: [r[1] for r in rows])
+    assert labels == [y[:2].tolist()]
+
+
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="needs PyTorch 2.6")
+@pytest.mark.parametrize("present", [True, False])
+def test_memory_is_pinned_for_any_accelerator_that_can_use_it(
+    root, monkeypatch, present
+):
+    dataset, pinned = build(root).train_stream[0].dataset, []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: present)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x) or x)
+    list(batch_loader(dataset, batch_size=36, shuffle=False, pin_memory=True))
+    assert len(pinned) == 3 * present
 
 
 @pytest.mark.parametrize(("augment", "count"), [(True, 9), ("flip", 18)])

@@ -41,6 +41,12 @@ def test_the_task_scenario_counts_classes_from_zero_in_each_task(build):
     assert (benchmark.n_experiences, benchmark.n_classes) == (2, 3)
 
 
+def test_first_label_appends_tasks(build):
+    benchmark = build(first_label=3, order="reversed")
+    assert [e.task_labels for e in benchmark.train_stream] == [[3], [4]]
+    assert tensors(benchmark.test_stream[1].dataset)[2].tolist() == [4] * 100
+
+
 def test_the_class_scenario_grows_one_label_space(build):
     benchmark = build(scenario="class")
     second = benchmark.train_stream[1]
@@ -124,6 +130,7 @@ def test_info_records_each_file_with_its_counts_and_hash(build, tmp_path):
         "valid": 10,
         "test": 100,
         "skipped": [],
+        "bit_depth": 8,
     }
 
 
@@ -152,6 +159,13 @@ def test_one_error_lists_every_bad_option_and_source():
     ("options", "message"),
     [
         ({"train_limit": 2}, "train_limit=2 cannot hold its 3 classes"),
+        ({"first_label": 3, "scenario": "class"}, "first_label: the class scenario"),
+        ({"first_label": -1}, "first_label: -1 is out of range"),
+        ({"splits": 10**9, "order": [0]}, "splits: 1000000000 is out of range"),
+        ({"order": range(10**12)}, "is not an order of 2"),
+        ({"classes": range(10**12)}, "names no subset"),
+        ({"image_size": 10**400}, "from 1 to 1,024"),
+        ({"objective": "ranking"}, "objective: 'ranking' is not a choice"),
         ({"splits": [1]}, "1 entries for 2 sources"),
         ({"splits": 3}, "b: its 2 classes cannot fill 3"),
         ({"train_limit": 3, "validation": 0.5}, "a: has no valid image"),

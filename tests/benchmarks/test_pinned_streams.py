@@ -30,6 +30,11 @@ def test_a_bundled_stream_is_unchanged(name):
     assert fingerprint(named_benchmark(name, **OPTIONS)) == BUNDLED[name]
 
 
+def test_the_hash_of_a_bundled_source_is_unchanged():
+    source = named_benchmark("digits-domains", image_size=8).info.sources[0]
+    assert source.sha256.startswith("e97f22011fe6d07d")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_stream_is_unchanged(name, data_root):

@@ -10,7 +10,12 @@ import torch
 from PIL import Image
 
 from avalanche_isolation._errors import IsolationError
-from avalanche_isolation.benchmarks import contact_sheet, describe, named_benchmark
+from avalanche_isolation.benchmarks import (
+    assembly,
+    contact_sheet,
+    describe,
+    named_benchmark,
+)
 from avalanche_isolation.benchmarks.catalog import STREAMS
 from tests.benchmarks.helpers import npz, tensors
 
@@ -77,7 +82,7 @@ def test_mnist_mild_turns_each_image_by_0_to_45_degrees(tmp_path):
 def test_fifty_permuted_tasks_share_one_copy_of_the_pixels(root):
     benchmark = named_benchmark("permuted-mnist", data_root=root, n_experiences=50)
     assert len({x[0].numpy().tobytes() for x in inputs(benchmark)}) == 50
-    stores = {id(e.dataset._direct.renderer.pixels) for e in benchmark.train_stream}
+    stores = {id(e.dataset.direct.renderer.pixels) for e in benchmark.train_stream}
     assert len(stores) == 1
     assert benchmark.train_stream[49].task_labels == [49]
     short = named_benchmark(
@@ -108,8 +113,18 @@ def test_a_stream_names_each_missing_source_and_swaps_in_no_other(tmp_path):
 
 
 def test_a_misspelt_stream_gets_the_nearest_name():
-    with pytest.raises(IsolationError, match="choose from mnist-strong"):
+    with pytest.raises(IsolationError, match="write 'mnist-strong'"):
         named_benchmark("mnist_strong")
+    with pytest.raises(IsolationError, match="use one of digits, "):
+        named_benchmark("split-tiny-imagenet")
+
+
+def test_an_absurd_length_is_refused(root, monkeypatch):
+    with pytest.raises(IsolationError, match="from 1 to 10,000"):
+        named_benchmark("permuted-mnist", data_root=root, n_experiences=10**9)
+    monkeypatch.setattr(assembly, "_MAX_SAMPLES", 599)
+    with pytest.raises(IsolationError, match="would hold 600 samples"):
+        named_benchmark("permuted-mnist", data_root=root)
 
 
 def test_the_digit_tasks_differ_in_classes_and_the_domains_share_them():

@@ -6,7 +6,7 @@ import hashlib
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,56 +18,85 @@ from numpy.lib import format as npy
 from ..._errors import IsolationError, Problem, raise_any, refusal
 from .images import check_pixels
 from .source import (
+    TEST_NAMES,
     Source,
     Split,
     class_name,
     digest,
     distinct_names,
     file_hash,
+    listed,
     sorted_classes,
 )
+from .targets import check_targets, labelled
 
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    EOFError,
+    MemoryError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 _LAYOUT = (
     "save it with numpy.savez(path, x_train=..., y_train=...), adding x_test, y_test "
     "and classes if you have them, each as an array of numbers or strings"
 )
 
 
-def array_split(images: np.ndarray, labels: Sequence[str]) -> Split:
-    """Wrap images that are already in memory."""
-    contents = hashlib.sha256(images.tobytes()).hexdigest()
-    stamp = digest(contents, images.shape, labels)
-    return Split(lambda: zip(images, labels, strict=True), len(labels), stamp)
+def array_split(
+    place: str, objective: str, images: np.ndarray, targets: np.ndarray
+) -> Split:
+    """Wrap images and targets that are already in memory."""
+    contents = hashlib.sha256(images.tobytes() + targets.tobytes()).hexdigest()
+    return Split(
+        lambda: map(partial(labelled, place, objective), images, targets),
+        len(images),
+        digest(contents, images.shape, objective),
+    )
 
 
-def read_npz(name: str, path: Path) -> Source:
-    """Check an ``.npz`` file and read its labels; the images are streamed later."""
+def read_npz(name: str, path: Path, objective: str) -> Source:
+    """Check an ``.npz`` file and read its targets; the images are streamed later."""
     with _archive(path) as archive:
         headers = {}
         for member in archive.namelist():
             if member.endswith(".npy"):
                 with archive.open(member) as file:
                     headers[member.removesuffix(".npy")] = _header(file)
-        parts = ["train", "test"] if {"x_test", "y_test"} & set(headers) else ["train"]
+        # Any case will do, and of two spellings the lower-case one is read.
+        keys = {key.lower(): key for key in sorted(headers)}
+        held_out = [n for n in TEST_NAMES if {f"x_{n}", f"y_{n}"} & set(keys)]
+        parts = [
+            (keys.get(f"x_{part}", f"x_{part}"), keys.get(f"y_{part}", f"y_{part}"))
+            for part in ["train", *held_out[:1]]
+        ]
         raise_any(_check_headers(path, headers, parts))
         with np.load(path) as arrays:
-            labels = [_labels(path, f"y_{part}", arrays[f"y_{part}"]) for part in parts]
-            classes = arrays.get("classes")
-    if labels[0].dtype.kind != labels[-1].dtype.kind:
-        reason = "has labels that are names in one part and numbers in the other"
-        raise refusal(str(path), reason, "label y_train and y_test alike")
-    names = _names(path, np.unique(np.concatenate(labels)), classes)
+            targets = [arrays[y] for _, y in parts]
+            classes = arrays[keys["classes"]] if "classes" in keys else None
+    for (_, key), values in zip(parts, targets, strict=True):
+        check_targets(f"{path}, {key}", objective, values)
+    if objective == "classification":
+        names, targets = _class_targets(path, targets, classes)
+    else:
+        names = () if classes is None else distinct_names(_text(classes).ravel())
     sha256 = file_hash(path)
     splits = [
         Split(
-            partial(_samples, path, f"x_{part}.npy", [names[y] for y in ys.tolist()]),
-            len(ys),
-            digest(sha256, part),
+            partial(_samples, path, key, objective, values),
+            len(values),
+            digest(sha256, key, objective),
         )
-        for part, ys in zip(parts, labels, strict=True)
+        for (key, _), values in zip(parts, targets, strict=True)
     ]
-    test = splits[1] if len(splits) > 1 else None
-    return Source(name, splits[0], test, tuple(names.values()), str(path), sha256)
+    used = {keys.get("classes"), *(key for part in parts for key in part)}
+    unused = [key for key in headers if key not in used]
+    notes = (
+        (f"{len(unused)} array(s) are not used: {listed(unused)}",) if unused else ()
+    )
+    test = splits[1] if held_out else None
+    return Source(name, splits[0], test, names, str(path), sha256, notes)
 
 
 @contextmanager
@@ -77,7 +106,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except IsolationError:
         raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except _UNREADABLE as error:
         reason = f"is not a readable .npz file ({error})"
         raise refusal(str(path), reason, f"copy it again, or {_LAYOUT}") from error
 
@@ -88,14 +117,13 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def _check_headers(
-    path: Path, headers: dict[str, Any], parts: list[str]
+    path: Path, headers: dict[str, Any], parts: list[tuple[str, str]]
 ) -> Iterator[Problem]:
     for key, (_, _, dtype) in headers.items():
         if dtype.hasobject:
             reason = f"{key} is pickled, and unpickling can run any code"
             yield Problem(str(path), reason, _LAYOUT)
-    for part in parts:
-        x, y = f"x_{part}", f"y_{part}"
+    for x, y in parts:
         if x not in headers or y not in headers:
             reason = f"needs {x} and {y}, but holds {', '.join(headers) or 'no array'}"
             yield Problem(str(path), reason, _LAYOUT)
@@ -104,9 +132,9 @@ def _check_headers(
         if len(shape) not in (3, 4) or not all(shape):
             remedy = "reshape it to NxHxW, NxHxWxC or NxCxHxW, with N above 0"
             yield Problem(str(path), f"{x} has the shape {shape}", remedy)
-        elif count not in (shape[:1], (shape[0], 1)):
+        elif count[:1] != shape[:1]:
             reason = f"{y} has the shape {count} for {shape[0]} images"
-            remedy = "give one label for each image (argmax turns one-hot rows into it)"
+            remedy = "give one target for each image"
             yield Problem(str(path), reason, remedy)
         try:
             check_pixels(shape[1:])
@@ -114,18 +142,26 @@ def _check_headers(
             yield Problem(str(path), f"in {x}, {error}", "shrink the images")
 
 
-def _labels(path: Path, key: str, labels: np.ndarray) -> np.ndarray:
-    labels = labels.ravel()
-    if labels.dtype.kind in "SU":
-        return _text(labels)
-    if not (np.isfinite(labels) & (labels == np.trunc(labels * 1.0))).all():
-        reason = f"{key} holds values that are not whole numbers"
-        raise refusal(str(path), reason, "give each class a number or a name")
-    return labels.astype(np.int64)
+def _class_targets(
+    path: Path, targets: list[np.ndarray], classes: np.ndarray | None
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """Return the class names in order, and each part's labels as names."""
+    labels = [
+        _text(y.ravel()) if y.dtype.kind in "SU" else y.ravel().astype(np.int64)
+        for y in targets
+    ]
+    if labels[0].dtype.kind != labels[-1].dtype.kind:
+        reason = "has labels that are names in one part and numbers in the other"
+        raise refusal(str(path), reason, "label y_train and y_test alike")
+    names = _names(path, np.unique(np.concatenate(labels)), classes)
+    named = [np.array([names[y] for y in part.tolist()], object) for part in labels]
+    return tuple(names.values()), named
 
 
 def _text(array: np.ndarray) -> np.ndarray:
-    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    if array.dtype.kind == "S":
+        return np.char.decode(array, "utf-8", "backslashreplace")
+    return array
 
 
 def _names(
@@ -150,14 +186,17 @@ def _names(
 
 
 def _samples(
-    path: Path, member: str, labels: list[str]
-) -> Iterator[tuple[np.ndarray, str]]:
-    with _archive(path) as archive, archive.open(member) as file:
+    path: Path, key: str, objective: str, targets: np.ndarray
+) -> Iterator[tuple[Any, str]]:
+    return map(partial(labelled, str(path), objective), _images(path, key), targets)
+
+
+def _images(path: Path, key: str) -> Iterator[np.ndarray]:
+    with _archive(path) as archive, archive.open(f"{key}.npy") as file:
         shape, by_column, dtype = _header(file)
         if by_column:  # Each image is spread over the whole array.
-            whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
-            yield from zip(whole, labels, strict=True)
+            yield from np.frombuffer(file.read(), dtype).reshape(shape, order="F")
             return
         step = math.prod(shape[1:]) * dtype.itemsize
-        for label in labels:
-            yield np.frombuffer(file.read(step), dtype).reshape(shape[1:]), label
+        for _ in range(shape[0]):
+            yield np.frombuffer(file.read(step), dtype).reshape(shape[1:])

@@ -2,18 +2,21 @@
 
 A pixel file is named by the hash of its contents and never changes. A small JSON
 index, named by the hash of the source and the options, points to it. The index is
-written last, so an interrupted run leaves nothing that a later one would trust.
+written last, so an interrupted run leaves nothing that a later one would trust,
+and a pixel file is checked against its name each time it is opened.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
+import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,10 +29,10 @@ from rich.progress import track
 
 from ..._errors import refusal
 from ..._files import atomic_path
-from .images import to_pixels
-from .source import Split, digest
+from .images import IGNORED, Converted, Masked, MaskError, to_pixels
+from .source import Split, digest, file_hash
 
-VERSION = 1
+VERSION = 2
 _CHUNK = 32
 
 
@@ -49,29 +52,58 @@ class Pixels:
 
 
 @dataclass(frozen=True)
+class Format:
+    """How images are stored.
+
+    :param masks: Each image is followed by a plane of class ids.
+    :param bits: How many bits are in use where integers are wider than a byte.
+    """
+
+    size: int
+    channels: int
+    masks: bool = False
+    bits: int = 8
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels + self.masks, self.size, self.size
+
+
+@dataclass(frozen=True)
 class Decoded:
-    """A split's pixels, each row's class, and why any file could not be read."""
+    """A split's pixels and each row's label.
+
+    :param unreadable: For each file that could not be read, the reason.
+    :param peak: The largest value among integers wider than a byte.
+    :param more_frames: The files of which only the first frame was read.
+    """
 
     pixels: Pixels
     labels: list[str]
     unreadable: dict[str, str]
+    peak: int
+    more_frames: list[str]
+
+
+# A sample's file, if it has one; its pixels, or why it has none; and its label.
+_Result = tuple[str | None, Converted | str, str]
 
 
 def decode(
-    split: Split,
-    title: str,
-    size: int,
-    channels: int,
-    classes: Collection[str] | None = None,
+    split: Split, title: str, form: Format, classes: Collection[str] | None = None
 ) -> Decoded:
     """Fetch a split from the cache, or decode it: only ``classes``, if given."""
     root = os.environ.get("AVALANCHE_ISOLATION_CACHE") or "~/.cache/avalanche_isolation"
     folder = Path(root).expanduser().absolute() / f"v{VERSION}"
-    key = digest(split.stamp, size, channels, classes and sorted(classes))
+    key = digest(split.stamp, astuple(form), classes and sorted(classes))
     index_path = folder / f"{key}.json"
     if split.stamp:
-        with suppress(OSError, ValueError, KeyError):  # Absent or damaged: rebuild.
-            return _open(folder, json.loads(index_path.read_bytes()))
+        with suppress(
+            OSError, ValueError, LookupError, TypeError
+        ):  # Absent or damaged.
+            index = json.loads(index_path.read_bytes())
+            if _intact(folder / index["file"]) and _fails_again(split, form, index):
+                return _open(folder, index)
     console = Console(stderr=True)
     samples = track(
         split.samples(),
@@ -83,13 +115,17 @@ def decode(
     )
     wanted = (sample for sample in samples if not classes or sample[1] in classes)
     try:
-        index = _write(folder, _convert(wanted, title, size, channels, split.parallel))
-        index["shape"] = [len(index["labels"]), channels, size, size]
+        _check_room(folder, 0 if classes else split.length * math.prod(form.shape))
+        index = _write(folder, _convert(wanted, title, form, split.parallel))
+        index["shape"] = [len(index["labels"]), *form.shape]
         if split.stamp:
             with atomic_path(index_path) as temporary:
                 temporary.write_text(json.dumps(index))
     except OSError as error:
-        remedy = "make room there, or set AVALANCHE_ISOLATION_CACHE to another folder"
+        remedy = (
+            "make room there, lower image_size, or set AVALANCHE_ISOLATION_CACHE to "
+            "another folder"
+        )
         raise refusal(str(folder), f"cannot be written ({error})", remedy) from error
     return _open(folder, index)
 
@@ -97,32 +133,54 @@ def decode(
 def _open(folder: Path, index: dict[str, Any]) -> Decoded:
     pixels = Pixels(folder / index["file"], tuple(index["shape"]))
     labels = [index["classes"][label] for label in index["labels"]]
-    return Decoded(pixels, labels, index["unreadable"])
+    return Decoded(
+        pixels, labels, index["unreadable"], index["peak"], index["more_frames"]
+    )
+
+
+def _intact(path: Path) -> bool:
+    return path.exists() and file_hash(path) == path.stem
+
+
+def _fails_again(split: Split, form: Format, index: dict[str, Any]) -> bool:
+    """Try the unreadable files again: a decoder or a permission may have changed."""
+    if not index["unreadable"]:
+        return True
+    failed = (s for s in split.samples() if _file(s[0]) in index["unreadable"])
+    results = _convert(failed, "", form, split.parallel)
+    return {file: result for file, result, _ in results} == index["unreadable"]
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OSError(f"{needed / 1e9:.1f} GB are needed and {free / 1e9:.1f} are free")
+
+
+def _file(image: Any) -> str | None:
+    image = image.image if isinstance(image, Masked) else image
+    return str(image) if isinstance(image, Path) else None
 
 
 def _convert(
-    samples: Iterator[tuple[Any, str]],
-    title: str,
-    size: int,
-    channels: int,
-    parallel: bool,
-) -> Iterator[tuple[bytes | tuple[str, str], str]]:
-    """Yield each sample's pixels, or a file's path and fault, with its class."""
-
-    def one(image: Any) -> bytes | tuple[str, str]:
+    samples: Iterator[tuple[Any, str]], title: str, form: Format, parallel: bool
+) -> Iterator[_Result]:
+    def one(image: Any) -> Converted | str:
         try:
-            return to_pixels(image, size, channels).tobytes()
+            return to_pixels(image, form.size, form.channels, form.bits)
         except Exception as error:  # Pillow's decoders raise many types.
-            if isinstance(image, Path):
-                return str(image), str(error).replace(f" {str(image)!r}", "")
+            if file := _file(image):
+                return str(error).replace(f" {file!r}", "")
             remedy = (
-                "give images as HxW, HxWxC or CxHxW, in bytes or in floats from 0 "
-                "to 1, and leave out any Normalize"
+                f"give masks as HxW class ids, with {IGNORED} for ignored pixels"
+                if isinstance(error, MaskError)
+                else "give images as HxW, HxWxC or CxHxW, in integers of up to 16 "
+                "bits or in floats from 0 to 1, and leave out any Normalize"
             )
             raise refusal(title, f"an image is unusable: {error}", remedy) from error
 
-    def many(chunk: list[tuple[Any, str]]) -> list[Any]:
-        return [(one(image), label) for image, label in chunk]
+    def many(chunk: list[tuple[Any, str]]) -> list[_Result]:
+        return [(_file(image), one(image), label) for image, label in chunk]
 
     # Pillow releases the interpreter's lock while it decodes, so threads suffice.
     pool = Parallel(-1 if parallel else 1, require="sharedmem", return_as="generator")
@@ -131,23 +189,25 @@ def _convert(
         yield from results
 
 
-def _write(
-    folder: Path, results: Iterable[tuple[bytes | tuple[str, str], str]]
-) -> dict[str, Any]:
+def _write(folder: Path, results: Iterable[_Result]) -> dict[str, Any]:
     contents = hashlib.sha256()
     classes: dict[str, int] = {}
-    labels, unreadable = [], []
+    labels, unreadable, more_frames, peak = [], {}, [], 0
     unnamed = folder / f"{uuid.uuid4().hex}.new"
-    with atomic_path(unnamed) as temporary, open(temporary, "wb") as file:
-        for result, label in results:
-            if isinstance(result, bytes):
-                file.write(result)
-                contents.update(result)
-                labels.append(classes.setdefault(label, len(classes)))
-            else:
-                unreadable.append(result)
+    with atomic_path(unnamed) as temporary, open(temporary, "wb") as output:
+        for file, result, label in results:
+            if isinstance(result, str):
+                unreadable[file] = result
+                continue
+            data = result.planes.tobytes()
+            output.write(data)
+            contents.update(data)
+            labels.append(classes.setdefault(label, len(classes)))
+            peak = max(peak, result.peak)
+            if result.more_frames:
+                more_frames.append(file)
     named = folder / f"{contents.hexdigest()}.u8"
-    if named.exists() and named.stat().st_size == unnamed.stat().st_size:
+    if _intact(named):
         unnamed.unlink()  # Others may have it mapped, and can go on sharing it.
     else:
         unnamed.replace(named)
@@ -155,5 +215,7 @@ def _write(
         "file": named.name,
         "classes": list(classes),
         "labels": labels,
-        "unreadable": dict(unreadable),
+        "unreadable": unreadable,
+        "peak": peak,
+        "more_frames": more_frames,
     }

@@ -7,37 +7,36 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from ..._errors import refusal
-from .source import Source, Split, class_name, listed, sorted_classes
-
-# Pillow needs a plugin for HEIC. Such files are listed so that they are reported.
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
+from .listing import Parts, list_folder
+from .source import (
+    TEST_NAMES,
+    TRAIN_NAMES,
+    Source,
+    Split,
+    class_name,
+    listed,
+    sorted_classes,
 )
-_CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_TRAIN = ("train", "training")
-_TEST = ("test", "testing", "val", "valid", "validation")
-_LAYOUT = "keep images as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE"
 
-Parts = tuple[str, ...]
+_LAYOUT = "keep images as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE"
 
 
 def read_folder(name: str, root: Path) -> Source:
     """List a folder of classes, or one of ``train`` and ``test`` folders of classes."""
-    files, base = image_files(root), root
+    listing = list_folder(root)
+    files, base, notes = listing.images, root, list(listing.notes())
     # Unpacking an archive often leaves the data inside one more folder.
     while len({f[0] for f in files}) == 1 and all(len(f) > 2 for f in files):
         base, files = base / files[0][0], [f[1:] for f in files]
-    train, test = _split_folder(files, _TRAIN), _split_folder(files, _TEST)
-    notes = []
+    train, test = _split_folder(files, TRAIN_NAMES), _split_folder(files, TEST_NAMES)
     if train is None:
         kept = [f for f in files if len(f) > 1]
         folders = {f[0].casefold() for f in kept}
-        if folders <= {*_TRAIN, *_TEST}:
-            raise refusal(str(root), "has no class folders with images", _LAYOUT)
+        if folders <= {*TRAIN_NAMES, *TEST_NAMES}:
+            reason = "; ".join(["has no class folders with images", *notes])
+            raise refusal(str(root), reason, _LAYOUT)
         parts = [[(f, f[0]) for f in kept]]
         if _repeat_subfolders(kept):
             notes.append(
@@ -50,6 +49,11 @@ def read_folder(name: str, root: Path) -> Source:
             for folder in (train, test)
             if folder
         ]
+    if {label.casefold() for _, label in parts[0]} == {"images", "masks"}:
+        notes.append(
+            "its images and masks folders are read as two classes; to pair them, "
+            "pass objective='segmentation'"
+        )
     used = {f for part in parts for f, _ in part}
     if unused := [f[0] for f in files if f not in used]:
         places = listed(sorted(set(unused)))
@@ -97,31 +101,6 @@ def stamp(files: Iterable[tuple[str, str]]) -> str:
             state = "missing"  # Decoding will name it.
         found.update(repr((os.path.abspath(path), tag, state)).encode())
     return found.hexdigest()
-
-
-def image_files(root: Path) -> list[Parts]:
-    """List the images below a folder, in the same order on every system."""
-
-    def fail(error: OSError) -> NoReturn:
-        reason = f"cannot be listed ({error.strerror})"
-        raise refusal(error.filename, reason, "check that it exists and is readable")
-
-    files: list[Parts] = []
-    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
-        here = Path(folder)
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith(_CLUTTER)
-            and not here.resolve().is_relative_to((here / name).resolve())  # A loop.
-        ]
-        parts = here.relative_to(root).parts
-        files += [
-            (*parts, name)
-            for name in names
-            if name.lower().endswith(_SUFFIXES) and not name.startswith(".")
-        ]
-    return sorted(files, key=lambda parts: class_name("\0".join(parts)))
 
 
 def _split_folder(files: Sequence[Parts], names: Sequence[str]) -> str | None:

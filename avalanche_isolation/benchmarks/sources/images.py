@@ -3,38 +3,80 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+IGNORED = 255
 MAX_PIXELS = 80_000_000
 _TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels"
 _CHANNELS = (1, 3, 4)
 
 
-def to_pixels(image: Any, size: int, channels: int) -> np.ndarray:
+@dataclass(frozen=True)
+class Masked:
+    """An image and its segmentation mask, each a file, PIL image or array."""
+
+    image: Any
+    mask: Any
+
+
+@dataclass(frozen=True)
+class Converted:
+    """One image's pixels, and what converting it revealed.
+
+    :param planes: ``uint8`` of shape ``(channels, size, size)``. A mask is one more
+        plane, so that it is stored and augmented with its image.
+    :param peak: The largest value, if the image's integers are wider than a byte.
+    :param more_frames: The file has further pages or frames, which are not read.
+    """
+
+    planes: np.ndarray
+    peak: int = 0
+    more_frames: bool = False
+
+
+class MaskError(ValueError):
+    """A mask does not hold one class id for each pixel of its image."""
+
+
+def to_pixels(
+    image: Any, size: int, channels: int, bits: int = 8, mask: Any = None
+) -> Converted:
     """Resize the central square of a file, PIL image, array or tensor.
 
-    :return: ``uint8`` of shape ``(channels, size, size)``.
+    :param bits: How many bits the image uses, if its integers are wider than a byte.
     """
+    if isinstance(image, Masked):
+        image, mask = image.image, image.mask
     if isinstance(image, Path):
         with _open(image) as opened:
-            check_pixels(opened.size)
-            opened.draft(None, (4 * size, 4 * size))  # JPEGs can decode at 1/8 scale.
-            return to_pixels(ImageOps.exif_transpose(opened), size, channels)
-    if not isinstance(image, Image.Image):
-        image = _from_array(np.asarray(image))
-    elif image.mode[0] in "IF":  # Pillow would clip these modes at 255, not scale.
-        deep = np.asarray(image)
-        image = _from_array(deep if image.mode == "F" else deep.astype(np.uint16))
+            if mask is None:  # JPEGs can decode at 1/8 scale.
+                opened.draft(None, (4 * size, 4 * size))
+            # The second frame of a camera's MPO file is a preview of the first.
+            frames = getattr(opened, "is_animated", False) and opened.format != "MPO"
+            upright = ImageOps.exif_transpose(opened)
+            converted = to_pixels(upright, size, channels, bits, mask)
+            return replace(converted, more_frames=frames)
+    peak = 0
+    # Pillow would clip its integer and float modes at 255, not scale them.
+    if not isinstance(image, Image.Image) or image.mode[0] in "IF":
+        array, peak = _to_bytes(_channels_last(np.asarray(image)), bits)
+        image = Image.fromarray(np.ascontiguousarray(array))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
-    image = ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(size, size, channels).transpose(2, 0, 1)
+    square = ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
+    planes = np.asarray(square).reshape(size, size, channels).transpose(2, 0, 1)
+    if mask is not None:
+        ids = Image.fromarray(_class_ids(mask, (image.height, image.width)))
+        square = ImageOps.fit(ids, (size, size), Image.Resampling.NEAREST)
+        planes = np.concatenate([planes, np.asarray(square)[None]])
+    return Converted(planes, peak)
 
 
 def check_pixels(shape: tuple[int, ...]) -> None:
@@ -45,32 +87,53 @@ def check_pixels(shape: tuple[int, ...]) -> None:
 
 def _open(path: Path) -> Image.Image:
     try:
-        return Image.open(path)
+        opened = Image.open(path)
     except Image.DecompressionBombError as error:  # Pillow's own, higher limit.
         raise ValueError(_TOO_LARGE) from error
+    if math.prod(opened.size) > MAX_PIXELS:
+        opened.close()
+        raise ValueError(_TOO_LARGE)
+    return opened
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _channels_last(array: np.ndarray) -> np.ndarray:
     check_pixels(array.shape)
     shape = array.shape
     if array.ndim == 3 and shape[2] not in _CHANNELS:
         array = array.transpose(1, 2, 0)
     if not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
         raise ValueError(f"the shape {shape} is not that of an image")
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[:, :, 0]
-    return Image.fromarray(np.ascontiguousarray(_to_bytes(array)))
+    return array[:, :, 0] if array.ndim == 3 and array.shape[2] == 1 else array
 
 
-def _to_bytes(array: np.ndarray) -> np.ndarray:
+def _to_bytes(array: np.ndarray, bits: int) -> tuple[np.ndarray, int]:
     if array.dtype == np.uint8:
-        return array
-    if array.dtype == np.uint16:
-        return (array >> 8).astype(np.uint8)
+        return array, 0
     if array.dtype.kind not in "biuf":
         raise ValueError(f"its values are {array.dtype}, not numbers")
-    top = 255 if array.dtype.kind in "iu" else 1
+    top = 65535 if array.dtype.kind in "iu" else 1
     low, high = float(array.min()), float(array.max())
     if not (low > -1e-3 and high < top + 1e-3):  # Also true for NaN.
         raise ValueError(f"its values run from {low:g} to {high:g}, not 0 to {top}")
-    return np.rint(array * (255 / top)).astype(np.uint8)
+    if top == 1:
+        return np.rint(array * 255.0).astype(np.uint8), 0
+    shifted = array.astype(np.uint16) >> (bits - 8)
+    return np.minimum(shifted, 255).astype(np.uint8), int(high)
+
+
+def _class_ids(mask: Any, shape: tuple[int, int]) -> np.ndarray:
+    if isinstance(mask, Path):
+        with _open(mask) as opened:
+            if opened.format == "JPEG":
+                raise MaskError(
+                    "its mask is a JPEG, whose compression alters class ids"
+                )
+            return _class_ids(ImageOps.exif_transpose(opened), shape)
+    ids = np.asarray(mask)  # A palette image gives its indices.
+    if ids.shape not in (shape, (1, *shape), (*shape, 1)):
+        raise MaskError(f"its mask has the shape {ids.shape}, not {shape}")
+    if ids.dtype.kind not in "biuf" or not (
+        ids.min() >= 0 and ids.max() <= IGNORED and (ids.astype(np.uint8) == ids).all()
+    ):
+        raise MaskError(f"its mask holds more than whole numbers from 0 to {IGNORED}")
+    return ids.reshape(shape).astype(np.uint8)

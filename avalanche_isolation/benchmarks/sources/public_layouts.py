@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .folders import Parts, file_source, image_files, stamp
+from .folders import file_source, stamp
+from .listing import Parts, list_folder
 from .source import Source
 from .torch_datasets import read_datasets
 
@@ -48,9 +49,10 @@ def read_food101(name: str, root: Path) -> Source:
 def read_tiny_imagenet(name: str, root: Path) -> Source:
     """Test on ``val``, as it comes or sorted by class: ``test`` has no labels."""
     folder = root / "tiny-imagenet-200"
-    train = [(("train", *f), f[0]) for f in image_files(folder / "train") if len(f) > 1]
+    listings = [list_folder(folder / part) for part in ("train", "val")]
+    train = [(("train", *f), f[0]) for f in listings[0].images if len(f) > 1]
     classes = {label for _, label in train}
-    files = image_files(folder / "val")
+    files = listings[1].images
     test: list[tuple[Parts, str]] = [
         (("val", *f), part) for f in files for part in f[:-1] if part in classes
     ]
@@ -60,7 +62,8 @@ def read_tiny_imagenet(name: str, root: Path) -> Source:
         rows = _rows(folder / "val" / "val_annotations.txt", "IMAGE CLASS ...")
         test = [(("val", "images", image), label) for image, label, *_ in rows]
     test.sort(key=lambda pair: pair[0][-1])  # The same order in either layout.
-    return file_source(name, folder, train, test)
+    notes = [note for listing in listings for note in listing.notes()]
+    return file_source(name, folder, train, test, notes=notes)
 
 
 def read_domainnet(name: str, root: Path) -> Source:

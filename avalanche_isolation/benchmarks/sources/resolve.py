@@ -1,45 +1,63 @@
-"""Finding the reader for whatever the user gave as a source."""
+"""Finding the reader for whatever the user gave as a source of images."""
 
 from __future__ import annotations
 
-import difflib
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..._errors import refusal
+from ..._names import suggest
 from .arrays import read_npz
 from .digits import DIGITS, read_digits
 from .folders import read_folder
+from .mask_folders import read_mask_folder
 from .public_datasets import KNOWN, read_known
 from .source import Source
 from .torch_datasets import is_dataset, read_datasets
 
 
-def open_source(position: int, source: Any, root: Path, download: bool) -> Source:
-    """Check a source and list what it holds, without decoding any image."""
+def open_source(
+    position: int, source: Any, objective: str, root: Path, download: bool
+) -> Source:
+    """Check a source and list what it holds, without decoding any image.
+
+    :param root: The folder of the known sources.
+    """
     if isinstance(source, str):
-        if os.path.isfile(root / f"{source}.npz"):
-            return read_npz(Path(source).name, root / f"{source}.npz")
+        public = source in KNOWN or source in DIGITS
+        if os.path.isfile(path := root / f"{source}.npz"):
+            return replace(read_npz(path.stem, path, objective), public=public)
         if source in DIGITS:
-            return read_digits(source)
+            return replace(read_digits(source, objective), public=True)
         if source in KNOWN:
-            return read_known(source, root, download)
+            _need_classification(source, objective)
+            return replace(read_known(source, root, download), public=True)
     if isinstance(source, str | os.PathLike) and source:
         path = Path(os.path.expanduser(source))
         if os.path.isdir(path):
+            if objective == "segmentation":
+                return read_mask_folder(path.resolve().name, path)
+            _need_classification(str(path), objective)
             return read_folder(path.resolve().name, path)
         if os.path.isfile(path):
-            return read_npz(path.stem, path)
-        names = [*KNOWN, *DIGITS]
-        close = difflib.get_close_matches(str(source).lower(), names) or names
+            return read_npz(path.stem, path, objective)
         reason = f"is not a path, a known name or an .npz file in {root.absolute()}"
-        raise refusal(str(source), reason, f"check the path, or try {', '.join(close)}")
+        remedy = f"check the path, or {suggest(source, [*KNOWN, *DIGITS])}"
+        raise refusal(str(source), reason, remedy)
     name = f"source {position}"
     if is_dataset(source):
-        return read_datasets(name, source)
+        return read_datasets(name, source, None, objective)
     pair = isinstance(source, tuple | list) and len(source) == 2
     if pair and all(is_dataset(part) or isinstance(part, list) for part in source):
-        return read_datasets(name, *source)
+        return read_datasets(name, source[0], source[1], objective)
     remedy = "give a known name, a path, a dataset or a (train, test) pair of datasets"
     raise refusal(name, f"this {type(source).__name__} is not a source", remedy)
+
+
+def _need_classification(place: str, objective: str) -> None:
+    if objective != "classification":
+        reason = f"gives each image one class, unfit for {objective}"
+        remedy = "pass objective='classification', or give an .npz file or a dataset"
+        raise refusal(place, reason, remedy)

@@ -43,6 +43,29 @@ def split_off(
     return rows[~held], rows[held]
 
 
+def split_off_groups(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    share: float,
+    random: RandomState,
+) -> tuple[np.ndarray, np.ndarray]:
+    """As :func:`split_off`, but the rows of a group stay on one side.
+
+    If no class has two groups, that would hold out nothing, and groups are ignored.
+
+    :param groups: The group of every row of the source.
+    """
+    first = np.zeros(len(rows), bool)
+    first[np.unique(groups[rows], return_index=True)[1]] = True
+    kept, held = split_off(rows[first], labels, share, random)
+    if not len(held):
+        return split_off(rows, labels, share, random)
+    others = rows[~first]
+    follow = np.isin(groups[others], groups[held])
+    return np.append(kept, others[~follow]), np.append(held, others[follow])
+
+
 def _first(labels: np.ndarray, classes: np.ndarray, quotas: np.ndarray) -> np.ndarray:
     chosen = np.zeros(len(labels), bool)
     for label, quota in zip(classes, quotas, strict=True):

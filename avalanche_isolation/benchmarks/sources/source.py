@@ -1,4 +1,4 @@
-"""What every reader returns: a source whose images have not been decoded yet."""
+"""What every reader returns: a source whose inputs have not been decoded yet."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+
 
 @dataclass(frozen=True)
 class Split:
     """The training or the test part of a source.
 
-    :param samples: Yields each image (a path, an array or a PIL image) with the
-        name of its class.
+    :param samples: Yields each input (a path, an array, a PIL image or a text) with
+        its label, which for classification is the name of its class.
     :param stamp: Changes whenever the samples do. Without one they are read anew.
     :param parallel: The images are files, which several threads may decode.
     """
@@ -32,9 +35,11 @@ class Source:
     """One dataset.
 
     :param test: ``None`` if the test images are to be cut from ``train``.
-    :param classes: Every class name in label order, if known before reading.
+    :param classes: Every class or output name in label order, if known before reading.
     :param sha256: The hash of ``file``, if that is a single file.
     :param notes: Oddities that the user should hear of.
+    :param public: It is a known dataset. Published results rest on how its rows are
+        drawn, so copies among them are not kept together.
     """
 
     name: str
@@ -44,11 +49,17 @@ class Source:
     file: str | None = None
     sha256: str | None = None
     notes: tuple[str, ...] = ()
+    public: bool = False
 
 
 def class_name(label: object) -> str:
     """Spell a class one way: macOS stores accents as separate characters."""
-    return unicodedata.normalize("NFC", str(label))
+    return unicodedata.normalize("NFC", encodable(str(label)))
+
+
+def encodable(text: str) -> str:
+    """Spell out the bytes of a file name that are not text, so it can be written."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import partial
 from operator import length_hint
 from typing import Any
 
-import numpy as np
 from avalanche.benchmarks.utils import AvalancheDataset
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ..._errors import refusal
-from .source import Source, Split, class_name, distinct_names
+from ..._errors import IsolationError, refusal
+from .source import Source, Split, distinct_names
+from .targets import labelled
 
 
 def is_dataset(candidate: object) -> bool:
@@ -22,28 +23,59 @@ def is_dataset(candidate: object) -> bool:
     return hasattr(candidate, "__getitem__") and not builtin
 
 
-def read_datasets(name: str, train: Any, test: Any = None) -> Source:
-    """Wrap datasets of ``(image, label, ...)`` samples.
+def read_datasets(
+    name: str, train: Any, test: Any = None, objective: str = "classification"
+) -> Source:
+    """Wrap datasets of ``(image, target, ...)`` samples.
 
     Labels come from the samples, because ``.targets`` may be absent, misshapen or,
     behind a ``Subset`` or a target transform, wrong. Each dataset's labels are
-    named by its own ``.classes``, so a class that one lacks shifts no other.
+    named by its own ``.classes``, also inside a ``ConcatDataset``, so a class that
+    one lacks shifts no other.
     """
     datasets = [train] if test is None else [train, test]
-    names = [_class_names(dataset) for dataset in datasets]
-    if not all(names):
-        names = [names[0] or names[-1]] * len(names)
+    members = [member for dataset in datasets for member in _members(dataset)]
+    own = {id(member): _class_names(member) for member in members}
+    lists, notes = set(own.values()) - {()}, []
+    classes = next(iter(lists)) if len(lists) == 1 else ()
+    if len(lists) < 2:
+        own = dict.fromkeys(own, classes)
+    elif not all(own.values()) or objective != "classification":
+        own = dict.fromkeys(own, ())
+        notes.append(
+            "its datasets name their classes differently, but are matched by class "
+            "id; check that each id means the same in all of them"
+        )
     splits = [
-        Split(partial(_samples, name, dataset, own), length_hint(dataset))
-        for dataset, own in zip(datasets, names, strict=True)
+        Split(partial(_samples, name, objective, dataset, own), length_hint(dataset))
+        for dataset in datasets
     ]
-    classes = names[0] if names[0] == names[-1] else ()
-    return Source(name, splits[0], None if test is None else splits[1], classes)
+    held_out = None if test is None else splits[1]
+    return Source(name, splits[0], held_out, classes, notes=tuple(notes))
+
+
+def _members(dataset: Any) -> list[Any]:
+    """List the datasets that subsets and concatenations are made of."""
+    if isinstance(dataset, Subset):
+        return _members(dataset.dataset)
+    if isinstance(dataset, ConcatDataset) and not hasattr(dataset, "classes"):
+        return [member for part in dataset.datasets for member in _members(part)]
+    return [dataset]
+
+
+def _member_of(dataset: Any, row: int) -> Any:
+    """Find the one of :func:`_members` that holds a row."""
+    if isinstance(dataset, Subset):
+        inner: Any = dataset.dataset
+        return _member_of(inner, int(dataset.indices[row]) % len(inner))
+    if isinstance(dataset, ConcatDataset) and not hasattr(dataset, "classes"):
+        part = bisect_right(dataset.cumulative_sizes, row)
+        start = dataset.cumulative_sizes[part - 1] if part else 0
+        return _member_of(dataset.datasets[part], row - start)
+    return dataset
 
 
 def _class_names(dataset: Any) -> tuple[str, ...]:
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)
     if not isinstance(classes, list | tuple) or getattr(
         dataset, "target_transform", None
@@ -54,24 +86,25 @@ def _class_names(dataset: Any) -> tuple[str, ...]:
 
 
 def _samples(
-    place: str, dataset: Any, names: tuple[str, ...]
+    place: str, objective: str, dataset: Any, names: dict[int, tuple[str, ...]]
 ) -> Iterator[tuple[Any, str]]:
     row = 0
     try:
-        if isinstance(dataset, AvalancheDataset):
-            dataset = dataset.eval()  # Else one draw of its augmentation is kept.
         samples = dataset
+        if isinstance(dataset, AvalancheDataset):
+            samples = dataset.eval()  # Else one draw of its augmentation is kept.
         if not isinstance(dataset, IterableDataset):
-            samples = map(dataset.__getitem__, range(len(dataset)))
+            samples = map(samples.__getitem__, range(len(dataset)))
         for sample in samples:
-            label = np.asarray(sample[1]).item()
-            if not isinstance(label, str):
-                if label != int(label):
-                    raise ValueError(f"the label {label} is not a whole number")
-                label = names[int(label)] if 0 <= label < len(names) else int(label)
-            yield sample[0], class_name(label)
+            own = names[id(_member_of(dataset, row))]
+            yield labelled(
+                f"{place}, sample {row}", objective, sample[0], sample[1], own
+            )
             row += 1
+    except IsolationError:
+        raise
     except Exception as error:  # The user's own code may raise anything.
         reason = f"sample {row} cannot be read ({type(error).__name__}: {error})"
-        remedy = "make each sample an (image, label) pair with a single label"
-        raise refusal(place, reason, remedy) from error
+        raise refusal(
+            place, reason, "make each sample an (image, target) pair"
+        ) from error

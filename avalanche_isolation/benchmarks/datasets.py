@@ -1,0 +1,198 @@
+"""Avalanche datasets that prepare whole batches at once.
+
+Every route to a sample ends in :meth:`Rows.batch`, so all see the same inputs:
+
+- :func:`~avalanche_isolation.benchmarks.loading.batch_loader` slices whole batches.
+- Avalanche's loaders fetch samples one by one. Each is a :class:`Sample`, which
+  draws its input only if asked, and the dataset's collate function never asks.
+- A concatenated or re-transformed dataset takes Avalanche's general path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from avalanche.benchmarks.utils import DataAttribute, TransformGroups
+from avalanche.benchmarks.utils.classification_dataset import (
+    TaskAwareSupervisedClassificationDataset,
+)
+from avalanche.benchmarks.utils.transforms import MultiParamTransformCallable
+from torch import Tensor
+from torch.utils.data import default_collate
+
+
+class Renders(Protocol):
+    """Turns row numbers into a batch of inputs."""
+
+    def render(self, rows: Any) -> tuple[Any, Tensor | None]:
+        """Return a tensor or a dict of tensors, and any masks that go with them."""
+
+    def plain(self) -> Renders:
+        """Return the renderer for evaluation."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows of one source, with their targets and their task label."""
+
+    renderer: Renders
+    rows: np.ndarray
+    targets: np.ndarray
+    task: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, at: Any) -> list[Any]:
+        """Return ``[x, y, t]`` for the positions ``at``."""
+        inputs, targets = self.renderer.render(self.rows.take(at))
+        if targets is None:
+            targets = torch.from_numpy(self.targets.take(at, axis=0))
+        tasks = np.full(len(at), self.task, np.int64)
+        return [inputs, targets, torch.from_numpy(tasks)]
+
+    def one(self, at: int) -> tuple[Any, Any]:
+        """Return ``(x, y)`` for one position. A class is a plain ``int``."""
+        x, masks = self.renderer.render([self.rows[at]])
+        x = {key: part[0] for key, part in x.items()} if isinstance(x, dict) else x[0]
+        if masks is not None:
+            return x, masks[0]
+        target = self.targets[at]
+        return x, torch.tensor(target) if target.ndim else int(target)
+
+
+class Sample(Sequence[Any]):
+    """``(x, y, t)``, with ``x`` rendered when it is first read."""
+
+    __slots__ = ("at", "source", "values")
+
+    def __init__(self, source: Rows, at: int):
+        self.source, self.at = source, at
+        self.values: tuple[Any, Any, int] | None = None
+
+    def __len__(self) -> int:
+        return 3
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.values is None:
+            self.values = *self.source.one(self.at), self.source.task
+        return self.values[index]
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+
+def _collate(join: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    source = getattr(samples[0], "source", None)
+    if all(
+        type(sample) is Sample and sample.source is source and sample.values is None
+        for sample in samples
+    ):
+        return samples[0].source.batch([sample.at for sample in samples])
+    inputs, *others = zip(*map(list, samples), strict=True)
+    return [join(list(inputs)), *(default_collate(list(part)) for part in others)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Lazy:
+    """A sequence whose items are computed when they are read."""
+
+    item: Callable[[int], Any]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, at: int) -> Any:
+        return self.item(range(self.length)[at])
+
+
+def _placeholder(at: int) -> tuple[int, None]:
+    """Stand in for a sample until a transform group renders it."""
+    return at, None
+
+
+def _rendered(source: Rows, *sample: Any) -> list[Any]:
+    return [*source.one(sample[0]), *sample[2:]]
+
+
+def _target(source: Rows, at: int) -> Any:
+    vectors = source.targets.ndim > 1
+    return torch.tensor(source.targets[at]) if vectors else source.one(at)[1]
+
+
+class StreamDataset(TaskAwareSupervisedClassificationDataset):
+    """An Avalanche dataset that knows when it is still plain rows of one source.
+
+    ``subset`` and the choice of a transform group keep that knowledge. Any other
+    operation drops it, and Avalanche's general path takes over.
+    """
+
+    #: The rows as each transform group renders them, and as the current one does.
+    groups: dict[str, Rows] | None = None
+    direct: Rows | None = None
+
+    @classmethod
+    def of(
+        cls,
+        train: Rows,
+        objective: str,
+        join: Callable[[list[Any]], Any] = default_collate,
+    ) -> StreamDataset:
+        """Make a dataset whose ``train`` group augments as ``train`` does.
+
+        :param join: Makes a batch of single inputs, on Avalanche's general path.
+        """
+        plain = replace(train, renderer=train.renderer.plain())
+        groups = {"train": train, "eval": plain}
+        targets: Any = _Lazy(partial(_target, plain), len(train))
+        if objective == "classification":
+            targets = train.targets.tolist()
+        transforms = {
+            name: MultiParamTransformCallable(partial(_rendered, rows))
+            for name, rows in groups.items()
+        }
+        dataset = cls(
+            [_Lazy(_placeholder, len(train))],
+            data_attributes=[
+                DataAttribute(targets, "targets"),
+                DataAttribute([train.task] * len(train), "targets_task_labels", True),
+            ],
+            frozen_transform_groups=TransformGroups(transforms),
+            collate_fn=partial(_collate, join),
+        )
+        return dataset._knowing(groups)
+
+    def __getitem__(self, at: Any) -> Any:
+        source = self.direct
+        if source is not None and type(at) is int and 0 <= at < len(source.rows):
+            return Sample(source, at)
+        return super().__getitem__(at)
+
+    def subset(self, indices: Sequence[int]) -> StreamDataset:
+        at = np.asarray(indices, np.int64)
+        dataset = super().subset(at.tolist())
+        return dataset._knowing(
+            self.groups
+            and {
+                name: replace(group, rows=group.rows[at], targets=group.targets[at])
+                for name, group in self.groups.items()
+            }
+        )
+
+    def with_transforms(self, group_name: str) -> StreamDataset:
+        return super().with_transforms(group_name)._knowing(self.groups)
+
+    def _shallow_clone_dataset(self) -> StreamDataset:
+        return super()._shallow_clone_dataset()._knowing(None)
+
+    def _knowing(self, groups: dict[str, Rows] | None) -> StreamDataset:
+        self.groups = groups
+        current = self._flat_data._transform_groups.current_group
+        self.direct = groups.get(current) if groups else None
+        return self
