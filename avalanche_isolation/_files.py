@@ -30,7 +30,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        with _reported_as(user_path(path), temporary):
+        with errors_naming(user_path(path), temporary):
             temporary.touch()
             mode = stat.S_IMODE(
                 (target if target.exists() else temporary).stat().st_mode
@@ -45,14 +45,19 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def readable(text: str, encoding: str = "utf-8") -> str:
+    """Escape what ``encoding`` cannot hold, such as undecodable bytes of a path."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Write UTF-8 atomically. A file name's undecodable bytes become escapes."""
+    """Write a UTF-8 file atomically."""
     with atomic_path(path) as temporary:
-        temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
+        temporary.write_text(readable(text), encoding="utf-8", newline="\n")
 
 
 @contextmanager
-def _reported_as(path: Path, temporary: Path) -> Iterator[None]:
+def errors_naming(path: Path, temporary: Path | None = None) -> Iterator[None]:
     """Name ``path`` in a system error that names no file, or only ``temporary``."""
     try:
         yield

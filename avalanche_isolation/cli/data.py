@@ -12,6 +12,7 @@ from avalanche_isolation.cli.options import (
     Sources,
     TestLimit,
     TrainLimit,
+    expanded,
     option,
 )
 from avalanche_isolation.cli.output import say
@@ -26,7 +27,8 @@ def data(
     data_root: DataRoot = None,
     download: Download = False,
     out: Annotated[
-        Path | None, option("The contact sheet [runs/NAME.png].", "FILE")
+        Path | None,
+        option("The contact sheet [runs/NAME.png].", "FILE", callback=expanded),
     ] = None,
 ) -> None:
     """List each experience's classes and counts, and draw a contact sheet."""

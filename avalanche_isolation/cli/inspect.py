@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from avalanche_isolation._files import user_path
 from avalanche_isolation.cli.output import say
 
 
@@ -14,4 +15,4 @@ def inspect(
     """Show a saved model's tasks, capacity and reuse."""
     from avalanche_isolation.subnets.storage import read_usage
 
-    say(str(read_usage(file)))
+    say(str(read_usage(user_path(file))))

@@ -2,6 +2,8 @@
 
 from rich.console import Console
 
+from avalanche_isolation._files import readable
+
 
 def console(stderr: bool = False) -> Console:
     made = Console(stderr=stderr, highlight=False, emoji=False)
@@ -11,4 +13,6 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: str, stderr: bool = False) -> None:
-    console(stderr).print(text, markup=False, soft_wrap=True)
+    """Print text, with an escape for each character that the console lacks."""
+    where = console(stderr)
+    where.print(readable(text, where.encoding), markup=False, soft_wrap=True)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from avalanche_isolation._files import write_text
 from avalanche_isolation.cli.output import console, say
 
 
@@ -16,7 +17,7 @@ def publish(
     listing = (report_in or folder) / "results.csv"
     results.check_output(listing.parent)
     others = results.load_runs(folder) if study and listing.parent == folder else []
-    tables.write_text(listing, spreadsheets.runs_csv([*runs, *others]))
+    write_text(listing, spreadsheets.runs_csv([*runs, *others]))
     several = len({run.study for run in runs}) > 1
     for summaries in tables.by_setting(summary.summarise(runs)):
         console().print(*reversed(tables.setting_tables(summaries, [], several)))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation._files import readable, user_path
 from avalanche_isolation.experiments.protocol.cells import digest, slug
 from avalanche_isolation.experiments.protocol.parsing import (
     Protocol,
@@ -57,7 +58,7 @@ def stream_entry(
     entry: dict[str, Any] = {"name": name or "digits"}
     if sources:
         label = "+".join(Path(source).absolute().stem for source in sources)
-        entry = {"name": label, "sources": sources}
+        entry = {"name": readable(label), "sources": sources}
     return entry | ({"scenario": scenario} if scenario else {})
 
 
@@ -82,13 +83,13 @@ def requested_protocol(
     if sources or scenario:
         reason = "a protocol names its own streams"
         raise refusal("--source, --scenario", reason, "set them in its streams")
-    path = Path(target)
+    path = user_path(target)
     content = read_document(path)
     for key, names in chosen.items():
         content[key] = names if key == "seeds" else _select(content.get(key), names)
     if "methods" in chosen:
         content.pop("reference", None)
-    name = path.stem.lstrip(".")
+    name = readable(path.stem.lstrip("."))
     if forced or chosen:  # The plain name is kept for the protocol as written.
         content.setdefault("title", name)
         name += f"~{digest([forced, chosen])[:6]}"

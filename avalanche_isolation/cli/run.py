@@ -13,6 +13,7 @@ from avalanche_isolation.cli.options import (
     Sources,
     TestLimit,
     TrainLimit,
+    expanded,
     option,
 )
 from avalanche_isolation.cli.output import console, say
@@ -39,7 +40,7 @@ def run(
     batch_size: Annotated[int | None, option("The batch size [64].", "N")] = None,
     data_root: DataRoot = None,
     download: Download = False,
-    device: Annotated[str, option("auto, cpu or cuda:N [auto].", "NAME")] = "auto",
+    device: Annotated[str, option("auto, cpu, mps or cuda:N [auto].", "NAME")] = "auto",
     jobs: Annotated[
         int | None,
         option("Runs at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
@@ -54,7 +55,9 @@ def run(
     retries: Annotated[
         int | None, option("On Ray, after a worker dies [2].", "N", min=0)
     ] = None,
-    out: Annotated[Path | None, option("The output folder [runs/NAME].", "DIR")] = None,
+    out: Annotated[
+        Path | None, option("The output folder [runs/NAME].", "DIR", callback=expanded)
+    ] = None,
     report: Annotated[bool, option("End by writing the report [yes].")] = True,
 ) -> None:
     """Train and test methods, then print a table and write results and a report.
@@ -77,18 +80,22 @@ def run(
 
     from avalanche_isolation.experiments.running.building import Site, choose_device
     from avalanche_isolation.experiments.running.joblib_backend import Backend, execute
-    from avalanche_isolation.experiments.running.ray_backend import RayBackend
+    from avalanche_isolation.experiments.running.ray_backend import (
+        RayBackend,
+        placement,
+    )
     from avalanche_isolation.experiments.running.study_run import run_study
 
-    device = choose_device(device)
-    site = Site(protocol.folder, data_root or protocol.data_root, download, device)
+    found = choose_device(device)
+    site = Site(protocol.folder, data_root or protocol.data_root, download, found)
     out = out or Path("runs", protocol.name.partition("~")[0])
     cores = min(cpu_count(), 4)
-    runs: Backend = partial(execute, jobs=jobs or (cores if device == "cpu" else 1))
+    runs: Backend = partial(execute, jobs=jobs or (cores if found == "cpu" else 1))
     if backend == "ray":
-        gpus = float(device != "cpu") if gpus_per_cell is None else gpus_per_cell
+        there, gpus = placement(device, found, ray_address, gpus_per_cell)
+        jobs = jobs or (cores if gpus or there == "cpu" else 1)
         retries = 2 if retries is None else retries
-        runs = RayBackend(ray_address, jobs or cores, gpus, retries)
+        runs = RayBackend(ray_address, jobs, there, gpus, retries)
     failures = run_study(protocol, out, site, runs, console(stderr=True))
     publish(out, protocol.name, None, out if report else None)
     for failure in failures:

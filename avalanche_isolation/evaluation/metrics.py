@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import csv
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,11 @@ from avalanche.training.templates import SupervisedTemplate
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from avalanche_isolation._files import errors_naming, user_path
 from avalanche_isolation.evaluation import plots, scores
-from avalanche_isolation.evaluation.size import model_size
+from avalanche_isolation.evaluation.history import History, Place, whole
+from avalanche_isolation.evaluation.size import strategy_size
+from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.models import IsolatedModel
 
 __all__ = ["AccuracyMatrix", "Capacity", "MetricsCSVLogger", "RoutingAccuracy"]
@@ -56,13 +59,27 @@ def _emit(
     ]
 
 
+@dataclass
+class _Row:
+    """One stream's accuracies at one step of training.
+
+    :param guessed: The experiences for which the model had no trained class.
+    """
+
+    step: int
+    accuracies: dict[Place, float] = field(default_factory=dict)
+    guessed: set[Place] = field(default_factory=set)
+
+
 class AccuracyMatrix(PluginMetric[Tensor]):
     """The accuracy matrix, with ACC, BWT and FWT, for each evaluated stream.
 
-    Train the experiences in order and evaluate after each. The latest evaluation
-    since an experience began gives its row, so ``eval_every`` works too. FWT also
-    needs an evaluation before any training, and is left out where an unseen
-    experience has a new task label or only new classes.
+    Evaluate after each experience. The latest evaluation since an experience began
+    gives its row, so ``eval_every`` works too, and the parts of an online stream
+    count as the experience that they were cut from. Experiences may come in any
+    order, more than once, or from several benchmarks. FWT also needs an evaluation
+    before any training, and is left out where an unseen experience has a new task
+    label or only new classes.
     """
 
     def __init__(self) -> None:
@@ -71,70 +88,100 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
     def reset(self) -> None:
         """Forget every measurement."""
-        self._entries: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
+        self._history = History()
+        # By stream, and by the number of visits that had begun.
+        self._rows: dict[str, dict[int, _Row]] = defaultdict(dict)
         self._trained: set[tuple[int, int]] = set()
-        self._row = -1
 
     def result(self, stream: str = "test") -> Tensor:
-        """Return a row for each trained experience, NaN where nothing was measured."""
-        entries = self._entries[stream]
-        width = max((column + 1 for _, column in entries), default=0)
-        matrix = torch.full((self._row + 1, width), torch.nan, dtype=torch.float64)
-        for (row, column), accuracy in entries.items():
-            if row >= 0:
-                matrix[row, column] = accuracy
-        return matrix
+        """Return the matrix, with NaN where nothing was measured.
+
+        Rows are in the order of training. Columns are in the stream's order, and a
+        second benchmark's follow the first's.
+        """
+        _, *rows = self._table(stream)
+        columns = self._history.numbered(place for row in rows for place in row)
+        matrix = np.full((len(rows), max(columns.values(), default=-1) + 1), np.nan)
+        for index, row in enumerate(rows):
+            for place, accuracy in row.items():
+                matrix[index, columns[place]] = accuracy
+        return torch.from_numpy(matrix)
 
     def before_training_exp(self, strategy: SupervisedTemplate) -> None:
-        self._row = strategy.clock.train_exp_counter
+        kept = self._history.begin(strategy)
+        for rows in self._rows.values():
+            for undone in [visits for visits in rows if visits > kept]:
+                del rows[undone]
         self._trained |= _tasks_and_classes(strategy.experience)
 
     def before_eval(self, strategy: SupervisedTemplate) -> None:
-        self._row = max(self._row, strategy.clock.train_exp_counter - 1)  # Restored.
-        self._streams: dict[str, None] = {}
+        self._history.update(strategy)
+        self._tallies: dict[tuple[str, Place], Tally] = defaultdict(Tally)
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
-        self._right: Any = 0
-        self._seen = 0
+        experience = strategy.experience
+        self._at = experience.origin_stream.name, Place.of(experience)
 
     def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
-        self._right += (strategy.mb_output.argmax(1) == strategy.mb_y).sum()
-        self._seen += len(strategy.mb_y)
+        self._tallies[self._at].add(strategy.mb_output, strategy.mb_y)
 
     def after_eval_exp(self, strategy: SupervisedTemplate) -> None:
-        experience = strategy.experience
-        stream, column = experience.origin_stream.name, experience.current_experience
-        self._streams[stream] = None
-        unseen = 0 <= self._row < column
-        answerable = self._trained & _tasks_and_classes(experience) and not getattr(
-            strategy, "told_experience", False
-        )
-        if self._seen and (answerable or not unseen):
-            self._entries[stream][self._row, column] = int(self._right) / self._seen
+        if self._at not in self._tallies:
+            return
+        (stream, place), tally = self._at, self._tallies[self._at]
+        rows, visits = self._rows[stream], len(self._history.visits)
+        step = strategy.clock.train_iterations
+        if visits not in rows or rows[visits].step != step:
+            rows[visits] = _Row(step)
+        rows[visits].accuracies[place] = tally.score if tally.finite else np.nan
+        told = getattr(strategy, "told_experience", False)
+        if told or not self._trained & _tasks_and_classes(strategy.experience):
+            rows[visits].guessed.add(place)
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         emitted = []
-        for stream in self._streams if self._row >= 0 else ():
-            entries, count = self._entries[stream], self._row + 1
-            untrained, *matrix = (
-                [entries.get((row, column)) for column in range(count)]
-                for row in range(-1, count)
-            )
-            tensor = self.result(stream)
-            values = {
-                "ACC": scores.average_accuracy(matrix),
-                "BWT": scores.backward_transfer(matrix),
-                "FWT": scores.forward_transfer(matrix, untrained),
-            }
-            where = f"eval_phase/{stream}_stream"
-            emitted += _emit(self, strategy, values, where)
-            if tensor.numel():
-                drawn = {"Accuracy_Matrix": MatrixValue(tensor, _draw_accuracies)}
-                emitted += _emit(self, strategy, drawn, where)
+        streams = dict.fromkeys(stream for stream, _ in self._tallies)
+        for stream in streams if self._history.visits else ():
+            values: dict[str, Any] = self._scores(stream)
+            if (tensor := self.result(stream)).numel():
+                values["Accuracy_Matrix"] = MatrixValue(tensor, _draw_accuracies)
+            emitted += _emit(self, strategy, values, f"eval_phase/{stream}_stream")
         return emitted
+
+    def _table(self, stream: str) -> list[dict[Place, float]]:
+        """The accuracies before training and in each visit, by trained experience."""
+        visits, table = self._history.visits, []
+        for count in range(len(visits) + 1):
+            row = self._rows[stream].get(count, _Row(0))
+            matched = self._history.match(row.accuracies, count)
+            # An experience that is not trained yet goes with the rest of its stream.
+            sources = {place.source: twin.source for place, twin in matched.items()}
+            seen, named = set(visits[:count]), {}
+            for place, accuracy in row.accuracies.items():
+                source = sources.get(place.source, place.source)
+                twin = matched.get(place) or replace(place, source=source)
+                trained = place in matched and twin in seen
+                if trained or not count or place not in row.guessed:
+                    named[twin if trained or twin not in seen else place] = accuracy
+            table.append(named)
+        return table
+
+    def _scores(self, stream: str) -> dict[str, float | None]:
+        table, visits = self._table(stream), self._history.visits
+        first = {place: visits.index(place) for place in visits}
+        last = {place: count for count, place in enumerate(visits, 1)}
+        latest = sorted(last, key=last.__getitem__)
+        learned = [[table[last[row]].get(p) for p in latest] for row in latest]
+        untrained, *before = ([table[i].get(p) for p in first] for i in first.values())
+        return {
+            "ACC": scores.average_accuracy(learned),
+            "BWT": scores.backward_transfer(learned),
+            "FWT": scores.forward_transfer([*before, []], untrained),
+        }
 
 
 def _tasks_and_classes(experience: Any) -> set[tuple[int, int]]:
+    experience = whole(experience)
     tasks = getattr(experience, "task_labels", [0])
     classes = getattr(experience, "classes_in_this_experience", [0])
     return {(int(task), int(label)) for task in tasks for label in classes}
@@ -146,7 +193,8 @@ class Capacity(PluginMetric[dict[str, float]]):
     Any model gives ``Used_Params`` and ``Stored_Bytes``. An isolated one adds
     ``Used_Fraction``, ``Router_Bytes``, ``Keep_Ratio/LAYER``, the chosen
     ``Pruning_Rate``, and ``Reuse``: the share of older tasks' weights that the
-    task reuses.
+    task reuses. The last two describe the task that the experience finished, if
+    it finished one. ``Stored_Bytes`` includes a replay buffer.
     """
 
     def __init__(self) -> None:
@@ -156,6 +204,7 @@ class Capacity(PluginMetric[dict[str, float]]):
     def reset(self) -> None:
         """Forget the last measurement."""
         self._values: dict[str, Any] = {}
+        self._finished: set[int] = set()
 
     def result(self) -> dict[str, float]:
         """Return the values after the last experience, by name."""
@@ -168,27 +217,36 @@ class Capacity(PluginMetric[dict[str, float]]):
         values = {f"Keep_Ratio/{layer}": ratio for layer, ratio in ratios.items()}
         return _emit(self, strategy, values, "train_phase/train_stream")
 
+    def before_training(self, strategy: SupervisedTemplate) -> None:
+        self._finished = set(getattr(strategy.model, "subnetworks", ()))
+
     def after_training_exp(self, strategy: SupervisedTemplate) -> list[MetricValue]:
-        size = model_size(strategy.model)
+        size = strategy_size(strategy)
         self._values = {
             "Used_Params": size.used_params,
             "Stored_Bytes": size.stored_bytes,
         }
         if isinstance(strategy.model, IsolatedModel):
-            *older, task = strategy.model.usage().tasks
-            frozen = sum(earlier.owned for earlier in older)
-            records = [r for p in strategy.plugins for r in getattr(p, "records", ())]
-            self._values |= {
-                "Used_Fraction": size.used_fraction,
-                "Router_Bytes": size.router_bytes,
-                "Reuse": task.reused / frozen if frozen else None,
-                "Pruning_Rate": records[-1].rate if records else None,
-            }
+            self._values["Used_Fraction"] = size.used_fraction
+            self._values["Router_Bytes"] = size.router_bytes
+            if strategy.model.subnetworks.keys() - self._finished:
+                self._values |= _last_task(strategy)
+            self._finished = set(strategy.model.subnetworks)
         return _emit(self, strategy, self._values, "train_phase/train_stream")
 
 
+def _last_task(strategy: SupervisedTemplate) -> dict[str, float | None]:
+    *older, task = strategy.model.usage().tasks
+    frozen = sum(earlier.owned for earlier in older)
+    records = [r for p in strategy.plugins for r in getattr(p, "records", ())]
+    return {
+        "Reuse": task.reused / frozen if frozen else None,
+        "Pruning_Rate": {r.subnetwork: r.rate for r in records}.get(task.subnetwork),
+    }
+
+
 class RoutingAccuracy(PluginMetric[Tensor]):
-    """How often the router sends a sample to its own experience's subnetwork.
+    """How often the router sends a sample to a subnetwork of its own experience.
 
     Emits ``Routing_Acc``, averaged over the finished experiences that were
     evaluated, and ``Routing_Confusion``. It routes every evaluated batch once more,
@@ -197,40 +255,57 @@ class RoutingAccuracy(PluginMetric[Tensor]):
 
     def __init__(self) -> None:
         super().__init__()
+        self._history = History()
         self.reset()
 
     def reset(self) -> None:
         """Forget the last evaluation."""
-        self._counts = torch.zeros(0, 0, dtype=torch.long)
-        self._stream = ""
+        self._counts = torch.zeros(0, 0, dtype=torch.long, device="cpu")
 
     def result(self) -> Tensor:
         """Return counts: a row for each experience, a column for each subnetwork."""
         return self._counts
 
+    def before_training_exp(self, strategy: SupervisedTemplate) -> None:
+        self._history.begin(strategy)
+
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self.reset()
-        if getattr(strategy.model, "routes", False):
-            count = max(strategy.model.subnetworks, default=-1) + 1
-            self._counts = torch.zeros(count, count, dtype=torch.long)
+        self._history.update(strategy)
+        self._routes: dict[str, dict[Place, Counter[int]]] = defaultdict(dict)
+
+    def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
+        place = Place.of(strategy.experience)
+        routes = self._routes[strategy.experience.origin_stream.name]
+        self._found = routes.setdefault(place, Counter())
+        self._routed = getattr(strategy.model, "routes", False) and any(
+            owner == place or owner.resembles(place)
+            for owner in self._history.owners.values()
+        )
 
     def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
-        index = strategy.experience.current_experience
-        if len(self._counts) and index in strategy.model.subnetworks:
-            self._stream = strategy.experience.origin_stream.name
-            routes = strategy.model.route(strategy.mb_x).cpu()
-            count = len(self._counts)
-            self._counts[index] += routes.bincount(minlength=count)[:count]
+        if self._routed:
+            self._found.update(strategy.model.route(strategy.mb_x).tolist())
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
-        if not self._counts.any():
-            return []
-        shares = self._counts.diagonal().double() / self._counts.sum(1)
-        values = {
-            "Routing_Acc": float(shares.nanmean()),
-            "Routing_Confusion": MatrixValue(self._counts, plots.plot_routing),
-        }
-        return _emit(self, strategy, values, f"eval_phase/{self._stream}_stream")
+        history, emitted = self._history, []
+        owners, rows = history.owners, history.numbered(history.owners.values())
+        for stream, routes in self._routes.items():
+            shape = max(rows.values(), default=-1) + 1, max(owners, default=-1) + 1
+            counts, shares = np.zeros(shape, np.int64), []
+            for place, twin in history.match(routes, len(history.visits)).items():
+                if twin in rows and (found := routes[place]):
+                    counts[rows[twin]] = [found[i] for i in range(shape[1])]
+                    own = sum(found[i] for i, owner in owners.items() if owner == twin)
+                    shares.append(own / found.total())
+            if shares:
+                self._counts = torch.from_numpy(counts)
+                values = {
+                    "Routing_Acc": float(np.mean(shares)),
+                    "Routing_Confusion": MatrixValue(self._counts, plots.plot_routing),
+                }
+                emitted += _emit(self, strategy, values, f"eval_phase/{stream}_stream")
+        return emitted
 
 
 class MetricsCSVLogger(BaseLogger):
@@ -242,10 +317,12 @@ class MetricsCSVLogger(BaseLogger):
 
     def __init__(self, path: str | os.PathLike[str]):
         super().__init__()
-        self._path = Path(path)
+        self._path = user_path(path)
         self._path.parent.mkdir(parents=True, exist_ok=True)
 
     def log_single_metric(self, name: str, value: Any, x_plot: int) -> None:
+        if isinstance(value, Tensor) and not value.dim():
+            value = value.item()
         rows = [(name, x_plot, value)] if isinstance(value, int | float) else []
         if isinstance(value, MatrixValue):
             rows = [
@@ -253,6 +330,9 @@ class MetricsCSVLogger(BaseLogger):
                 for (row, column), entry in np.ndenumerate(value.tensor.numpy())
                 if not np.isnan(entry)
             ]
-        with self._path.open("a", newline="", encoding="utf-8") as file:
+        with (
+            errors_naming(self._path),
+            self._path.open("a", newline="", encoding="utf-8") as file,
+        ):
             header = [] if file.tell() else [("metric", "step", "value")]
             csv.writer(file, lineterminator="\n").writerows([*header, *rows])

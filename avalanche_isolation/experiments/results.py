@@ -15,16 +15,18 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation._files import atomic_path
+from avalanche_isolation._files import user_path, write_text
+from avalanche_isolation._names import suggest
 from avalanche_isolation.evaluation import scores
-from avalanche_isolation.experiments.protocol.catalog import suggest
 from avalanche_isolation.experiments.protocol.cells import Cell, digest
 
 VERSION = 1
 Accuracies = list["float | None"]
 
 
-class _Stored(BaseModel):
+class Stored(BaseModel):
+    """A JSON file with a format version."""
+
     version: int = VERSION
 
     def write(self, path: Path) -> None:
@@ -33,11 +35,10 @@ class _Stored(BaseModel):
             f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}"
             for key, value in self.model_dump(mode="json").items()
         ]
-        with atomic_path(path) as temporary:
-            temporary.write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
+        write_text(path, "{" + ",\n".join(lines) + "}\n")
 
 
-class Result(_Stored):
+class Result(Stored):
     """What one cell measured. Accuracies are in percent, ``None`` if not measured.
 
     :param matrix: ``matrix[i][j]`` is the accuracy on ``j`` after training ``i``.
@@ -113,7 +114,7 @@ class Group(BaseModel):
     chosen: dict[str, Any] = {}
 
 
-class Study(_Stored):
+class Study(Stored):
     """One protocol's cells."""
 
     title: str
@@ -130,7 +131,7 @@ class Run:
     result: Result
 
 
-_S = TypeVar("_S", bound=_Stored)
+_S = TypeVar("_S", bound=Stored)
 
 
 def read(kind: type[_S], path: Path) -> _S:
@@ -150,6 +151,21 @@ def read(kind: type[_S], path: Path) -> _S:
 def result_path(folder: Path, key: str) -> Path:
     """Where the result of the cell ``key`` lies."""
     return folder / "cells" / f"{key}.json"
+
+
+def stored_result(folder: Path, key: str) -> Result | None:
+    """Read the result of the cell ``key``, if it has one.
+
+    :raises IsolationError: If its file is damaged, or holds another cell.
+    """
+    path = result_path(folder, key)
+    if not path.exists():
+        return None
+    result = read(Result, path)
+    if result.cell.key != key:
+        reason = f"it holds the result of another cell, {result.cell.key}"
+        raise refusal(str(path), reason, "move it away and run the study again")
+    return result
 
 
 def check_output(folder: Path) -> None:
@@ -180,13 +196,13 @@ def load_runs(folder: str | os.PathLike[str], study: str | None = None) -> list[
 
     :param study: The protocol file's name without ``.toml``.
     """
-    root = Path(folder)
+    root = user_path(folder)
     return [
-        Run(name, group, read(Result, result_path(root, key)))
+        Run(name, group, result)
         for name, content in load_studies(root, study).items()
         for group in content.groups
         for key in group.cells.values()
-        if result_path(root, key).exists()
+        if (result := stored_result(root, key)) is not None
     ]
 
 

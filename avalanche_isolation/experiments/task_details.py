@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from avalanche_isolation.experiments.results import Result
-from avalanche_isolation.subnets.records import Probe, TaskRecord, Vote
 
 _SAMPLE = (24, 48)
 _SAMPLED_LAYERS = 4
@@ -48,18 +47,34 @@ def pack_tasks(
     return tasks
 
 
-def unpack_records(result: Result) -> list[TaskRecord]:
-    """Rebuild a strategy's records. A vote keeps only its mean cosine."""
+def unpack_records(result: Result) -> list[SimpleNamespace]:
+    """Rebuild what the figures read of a strategy's records, without PyTorch.
+
+    A vote keeps only its mean cosine.
+    """
     records = []
     for index, task in enumerate(result.tasks):
-        record = TaskRecord(index, index, task.get("rate"), task.get("base_accuracy"))
-        record.probes = [Probe(*probe) for probe in task.get("probes", ())]
-        for older, (cosines, bits) in task.get("votes", {}).items():
-            record.votes += [
-                Vote(int(older), layer, () if c is None else (c / 100,), bit == "1")
-                for layer, c, bit in zip(result.layers, cosines, bits, strict=True)
+        record = SimpleNamespace(
+            subnetwork=index,
+            rate=task.get("rate"),
+            base_accuracy=task.get("base_accuracy"),
+            probes=[
+                SimpleNamespace(rate=rate, accuracy=accuracy, reward=reward)
+                for rate, accuracy, reward in task.get("probes", ())
+            ],
+            votes=[
+                SimpleNamespace(
+                    subnetwork=int(older),
+                    layer=layer,
+                    cosines=() if cosine is None else (cosine / 100,),
+                    reused=bit == "1",
+                )
+                for older, (cosines, bits) in task.get("votes", {}).items()
+                for layer, cosine, bit in zip(result.layers, cosines, bits, strict=True)
                 if bit != "-"
-            ]
+            ],
+            keep_ratios=[],
+        )
         row: list[int] = []
         for epoch in range(result.cell.settings.epochs if "keep" in task else 0):
             row = task["keep"].get(str(epoch), row)

@@ -21,7 +21,9 @@ def _family(summary: Summary) -> str:
 def _published(summary: Summary) -> list[str]:
     """ACC, BWT and FWT, as far as the source has them."""
     key = [summary.study.removesuffix("-small"), summary.group.stream, _family(summary)]
-    rows = csv.reader(Path(__file__).with_name("published.csv").read_text().split("\n"))
+    rows = csv.reader(
+        Path(__file__).with_name("published.csv").read_text("utf-8").split("\n")
+    )
     return [value for row in rows if row[:3] == key for value in row[3:] if value]
 
 

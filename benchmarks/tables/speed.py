@@ -55,7 +55,7 @@ def _verdict(ratio: float, aim: str) -> str:
 
 def table(name: str) -> str:
     """Each ratio's median, with its lowest and highest repeat."""
-    groups = json.loads(RESULTS.with_name("speed.json").read_text()).values()
+    groups = json.loads(RESULTS.with_name("speed.json").read_text("utf-8")).values()
     measured = {key: found for g in groups for key, found in g["ratios"].items()}
     rows = []
     for key, (what, against, aim) in _ROWS[name].items():

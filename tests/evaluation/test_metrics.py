@@ -1,8 +1,10 @@
 import csv
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
+from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.logging import CSVLogger, TensorboardLogger, TextLogger
 from avalanche.training.plugins import EvaluationPlugin
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -126,3 +128,126 @@ def test_every_logger_gets_the_values(tmp_path):
     assert written[f"Routing_Confusion/{TEST}/1/1"] == counts[1][1]
     assert f"Accuracy_Matrix/{TEST}" in events.Tags()["images"]
     assert f"Accuracy_Matrix/{TEST} = \n[[0." in text.getvalue()
+
+
+def shared_head():
+    metric = AccuracyMatrix()
+    evaluator = EvaluationPlugin(metric)
+    return metric, *make(FineTuning, "digits-domains", evaluator, shared_head=True)
+
+
+def mean(*values):
+    return pytest.approx(sum(values) / len(values))
+
+
+@pytest.mark.parametrize("boundaries", [True, False])
+def test_the_parts_of_an_online_stream_count_as_their_experience(boundaries):
+    metric, strategy, benchmark = shared_head()
+    trained = benchmark.train_stream[:2]
+    tested = list(split_online_stream(benchmark.test_stream, 60))
+    rows = []
+    for part in split_online_stream(trained, 160, access_task_boundaries=boundaries):
+        strategy.train(part)
+        strategy.eval(benchmark.test_stream)
+        values = strategy.eval(tested)
+        rows.append(accuracies(strategy.model, benchmark))
+    _, first, _, last = rows
+    for stream in "test", "test_online":
+        assert metric.result(stream).tolist() == [first, last]
+        assert values[f"ACC/eval_phase/{stream}_stream"] == mean(*last[:2])
+        assert values[f"BWT/eval_phase/{stream}_stream"] == mean(last[0] - first[0])
+
+
+def test_experiences_may_come_out_of_order_and_twice():
+    metric, strategy, benchmark = shared_head()
+    strategy.eval(benchmark.test_stream)
+    b, r, scores = accuracies(strategy.model, benchmark), [], []
+    for index in 2, 0, 2, 1:
+        strategy.train(benchmark.train_stream[index])
+        values = strategy.eval(benchmark.test_stream)
+        r.append(accuracies(strategy.model, benchmark))
+        scores.append([values.get(f"{name}/{TEST}") for name in ("ACC", "BWT", "FWT")])
+    assert metric.result().tolist() == r
+    assert scores[0] == [r[0][2], None, None]
+    assert scores[2][:2] == [mean(r[2][0], r[2][2]), mean(r[2][0] - r[1][0])]
+    assert scores[3] == [
+        mean(*r[3]),
+        mean(r[3][0] - r[1][0], r[3][2] - r[2][2]),
+        mean(r[0][0] - b[0], r[2][1] - b[1]),
+    ]
+
+
+def only(index, anonymous=False):
+    """A benchmark of one domain. An anonymous one's streams do not refer to it."""
+    benchmark = named_benchmark(
+        "digits-domains",
+        image_size=8,
+        train_limit=300,
+        test_limit=100,
+        order=[index, (index + 1) % 3, (index + 2) % 3],
+    )
+    train, test = benchmark.train_stream[:1], benchmark.test_stream[:1]
+    if anonymous:
+        train[0].origin_stream.benchmark = test[0].origin_stream.benchmark = None
+    return SimpleNamespace(train_stream=train, test_stream=test)
+
+
+@pytest.mark.parametrize("anonymous", [False, True])
+def test_a_second_benchmark_adds_columns(anonymous):
+    metric, strategy, _ = shared_head()
+    first, second = only(0, anonymous), only(1, anonymous)
+    strategy.train(first.train_stream)
+    strategy.eval(first.test_stream)
+    (learned,) = accuracies(strategy.model, first)
+    strategy.train(second.train_stream)
+    strategy.evaluator.reset_last_metrics()
+    assert f"ACC/{TEST}" not in strategy.eval(second.test_stream)
+    values = strategy.eval(first.test_stream)
+    last = accuracies(strategy.model, first) + accuracies(strategy.model, second)
+    assert metric.result().nan_to_num(-1).tolist() == [[learned, -1], last]
+    assert values[f"ACC/{TEST}"] == mean(*last)
+    assert values[f"BWT/{TEST}"] == mean(last[0] - learned)
+
+
+def test_a_restored_run_counts_its_earlier_experiences(tmp_path):
+    earlier, benchmark = make(IsolatedPackNet, "digits", None)
+    earlier.train(benchmark.train_stream[:2])
+    earlier.save(tmp_path / "run")
+    metric, routing = AccuracyMatrix(), RoutingAccuracy()
+    strategy, benchmark = make(
+        IsolatedPackNet, "digits", EvaluationPlugin(metric, routing)
+    )
+    strategy.restore(tmp_path / "run")
+    strategy.train(benchmark.train_stream[2])
+    values = strategy.eval(benchmark.test_stream)
+    assert metric.result().isnan().sum(1).tolist() == [3, 3, 0]
+    assert values[f"ACC/{TEST}"] == mean(*metric.result()[2].tolist())
+    assert f"BWT/{TEST}" not in values
+    assert routing.result().sum(1).tolist() == [100] * 3
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_routes_are_judged_by_the_experience_that_trained_a_subnetwork(online):
+    routing, capacity = RoutingAccuracy(), Capacity()
+    evaluator = EvaluationPlugin(routing, capacity)
+    strategy, benchmark = make(IsolatedPackNet, "digits-domains", evaluator, rate=0.5)
+    own = {}
+    for index in 2, 0:
+        stream = [benchmark.train_stream[index]]
+        if online:
+            stream = split_online_stream(stream, 160, access_task_boundaries=True)
+        before = set(strategy.model.subnetworks)
+        strategy.train(stream)
+        own[index] = sorted(set(strategy.model.subnetworks) - before)
+    values = strategy.eval(benchmark.test_stream)
+    model = strategy.model.eval()
+    counts = [
+        model.route(batch(e)[0]).bincount(minlength=len(model.subnetworks))
+        for e in benchmark.test_stream
+    ]
+    counts[1].zero_()
+    assert torch.equal(routing.result(), torch.stack(counts))
+    shares = [int(counts[index][ids].sum()) / 100 for index, ids in own.items()]
+    assert values[f"Routing_Acc/{TEST}"] == mean(*shares)
+    assert min(shares) > 0.7
+    assert capacity.result()["Used_Fraction"] == model.usage().used_fraction

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import matplotlib as mpl
 import numpy as np
 import pytest
+import torch
 
 from avalanche_isolation.evaluation import plots
 from avalanche_isolation.subnets import Probe, TaskRecord, Vote
@@ -89,3 +90,36 @@ def test_names_are_not_read_as_mathematics_and_settings_stay():
         texts = [text.get_text() for text in figure.findobj(mpl.text.Text)]
         assert any(name in text for text in texts)
     assert dict(mpl.rcParams) == before
+
+
+class Elsewhere(torch.Tensor):
+    """Refuses to become an array, as a tensor on a GPU does."""
+
+    def numpy(self, *args, **kwargs):
+        raise TypeError("copy the tensor to host memory first")
+
+    __array__ = numpy
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_tensors_may_be_on_any_device():
+    def there(values, **options):
+        return torch.tensor(values, **options).as_subclass(Elsewhere)
+
+    square = [[75, 25], [0, 100]]
+    for figure in (
+        plots.plot_ownership({"a": there(square)}, ["name"] * 101),
+        plots.plot_routing(counts=there(square)),
+        plots.plot_accuracy_matrices({"a": there(square, dtype=torch.bfloat16)}),
+    ):
+        assert figure.axes[0].images[0].get_array().tolist() == square
+    for figure in (
+        plots.plot_accuracy_curves({"a": there([[2.0]], requires_grad=True)}),
+        plots.plot_sweep("a", there([1]), {"acc": [there([1.0, 3.0])]}),
+        plots.plot_accuracy_against_bytes({"a": (there(1e3), there([1.0, 3.0]))}),
+    ):
+        assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 2]]
+    figure = plots.plot_differences({"a": (there([1.0, 3.0]), there([0, 4]))}, "b")
+    assert figure.axes[0].lines[1].get_xydata().tolist() == [[2, 0]]

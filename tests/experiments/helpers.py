@@ -22,9 +22,10 @@ DOMAINS = 'streams = [{name = "digits-domains", image_size = 8}]\n'
 MODEL = 'models = [{name = "mlp", width = 16}]\n'
 
 
-def command(*arguments):
+def command(*arguments, encoding="utf-8"):
     """Run the command line in this process."""
-    out, err = io.StringIO(), io.StringIO()
+    out = io.TextIOWrapper(io.BytesIO(), encoding)
+    err = io.TextIOWrapper(io.BytesIO(), encoding, "backslashreplace")
     with (
         mock.patch.object(sys, "argv", ["avalanche-isolation", *map(str, arguments)]),
         mock.patch.dict(os.environ),
@@ -35,7 +36,9 @@ def command(*arguments):
             main()
         except SystemExit as end:
             status = end.code
-    return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
+    out.seek(0)
+    err.seek(0)
+    return SimpleNamespace(status=status, out=out.read(), err=err.read())
 
 
 def run(folder, text, *flags, name="study", out="out"):

@@ -1,10 +1,15 @@
+import os
+import re
+import sys
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.experiments import load_runs
+from avalanche_isolation.cli import main
+from avalanche_isolation.experiments import cli, load_runs
 from avalanche_isolation.experiments.running.building import choose_device
 from avalanche_isolation.models import MLP
 from avalanche_isolation.training import IsolatedPackNet
@@ -52,8 +57,10 @@ def test_data_lists_the_classes_and_draws_them(tmp_path, sources):
         (["run", "none.toml"], "No such file"),
         (["run", "--seeds", "0,x"], "seeds.1: 'x' is not allowed"),
         (["run", "--lr", "-1", "--epochs", "0"], "2 problems"),
-        (["run", "--device", "gpu"], "give auto, cpu or cuda:N"),
+        (["run", "--device", "gpu"], "give auto, cpu, mps or cuda:N"),
         (["run", "mfkt", "--source", "a"], "give one of the two"),
+        (["run", "--methods", "ranpac"], "use one of adaptcl"),
+        (["run", "split-tiny-imagenet"], "use one of"),
         (["data", "pax"], "there is no stream 'pax'"),
         (["inspect", "none.safetensors"], "none.safetensors"),
     ],
@@ -92,10 +99,57 @@ def test_list_names_streams_models_and_methods():
     assert {"mfkt-r2", "cnn8", "grapa-plus", "packnet"} <= names
 
 
-@pytest.mark.parametrize(("present", "device"), [(True, "cuda"), (False, "cpu")])
-def test_auto_takes_cuda_where_there_is_one(monkeypatch, present, device):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: present)
+@pytest.mark.parametrize(
+    ("cuda", "mps", "device"),
+    [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")],
+)
+def test_auto_takes_an_accelerator_where_there_is_one(monkeypatch, cuda, mps, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert choose_device("auto") == device
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_commands_finish_under_a_narrow_encoding(tmp_path, sources, encoding):
+    (tmp_path / "birds/red").rename(tmp_path / "birds/赤")
+    listed = command("data", *sources, "--out", "s.png", encoding=encoding)
+    assert listed.status == 0
+    assert r"\u8d64" in listed.out
+    text = TINY + STREAM + MODEL + "seeds = [0, 1]\n"
+    method = 'methods = [{name = "naive", label = "赤", shared_head = true}]'
+    (tmp_path / "s.toml").write_text(text + method, encoding="utf-8")
+    ended = command("run", "s.toml", "--jobs", 1, "--no-report", encoding=encoding)
+    assert ended.status == 0
+    assert re.search(r"\\u8d64[ |]+[\d.]+ \+/- [\d.]+[ |]+-\d", ended.out)
+    assert rows("runs/s/results.csv")[0]["method"] == "赤"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs any bytes in a file's name")
+def test_a_latin_1_folder_name_reaches_the_report(tmp_path, sources):
+    name = os.fsdecode(b"caf\xe9")
+    (tmp_path / "birds/red").rename(tmp_path / "birds" / name)
+    (tmp_path / "birds").rename(tmp_path / name)
+    flags = ["--methods", "naive", "--model", "mlp", "--epochs", 1, "--jobs", 1]
+    ended = command("run", "--source", name, *flags, "--out", name + "s")
+    assert ended.status == 0, ended.err
+    (only,) = load_runs(name + "s")
+    assert only.group.stream == only.result.experiences[0] == r"caf\udce9"
+    assert rb"caf\udce9" in (tmp_path / f"{name}s/report.html").read_bytes()
+
+
+def test_a_tilde_is_expanded_in_every_path(tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/s.toml").write_text(TINY + STREAM + MODEL + 'methods = ["naive"]')
+    assert command("run", "~/s.toml", "--out=~/out", "--no-report").status == 0
+    assert len(load_runs("~/out")) == 1
+    assert os.listdir(tmp_path) == ["home"]
+
+
+def test_the_first_releases_entry_point_still_exists():
+    assert cli.main is main
 
 
 @pytest.mark.slow

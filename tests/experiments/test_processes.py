@@ -1,6 +1,7 @@
 """What only real processes show: parallel runs, kills, and the start-up."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import time
 
 import pytest
 
-from tests.experiments.helpers import MODEL, STREAM, TINY, cells, run, untimed
+from tests.experiments.helpers import MODEL, SAMPLE, STREAM, TINY, cells, run, untimed
 
 PROGRAM = [sys.executable, "-m", "avalanche_isolation"]
 # Notes its process, then waits in the second experience or dies, when files say so.
@@ -91,3 +92,21 @@ def test_help_names_and_typos_load_no_pytorch(arguments):
     loaded = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"torch", "matplotlib", "avalanche"}
+
+
+@pytest.mark.slow
+def test_a_report_needs_neither_pytorch_nor_unicode(tmp_path):
+    flags = ["-X", "importtime", "-X", "warn_default_encoding"]
+    arguments = [*PROGRAM[1:], "report", SAMPLE, "--out", tmp_path]
+    ended = subprocess.run(
+        [sys.executable, *flags, *arguments],
+        capture_output=True,
+        encoding="ascii",
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert ended.returncode == 0, ended.stderr[-2000:]
+    loaded = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert "matplotlib" in loaded
+    assert "torch" not in loaded
+    assert not re.search(r"avalanche_isolation\S+ EncodingWarning", ended.stderr)
+    assert "±" in (tmp_path / "report.html").read_text(encoding="utf-8")

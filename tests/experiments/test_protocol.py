@@ -29,7 +29,7 @@ def test_a_sweep_gives_a_labelled_variant_for_each_point():
 
 def test_one_error_names_every_typo_with_the_nearest_name():
     with pytest.raises(IsolationError) as error:
-        parse(epoch=3, streams=["mfkd"], models=["cnn_8"], methods=["GRAPPA"])
+        parse(epoch=3, streams=["mfk"], models=["cnn_8"], methods=["GRAPPA"])
     remedies = [problem.remedy for problem in error.value.problems]
     assert remedies == [f"write {n!r}" for n in ("epochs", "mfkt", "cnn8", "grapa")]
 

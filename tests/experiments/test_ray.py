@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from avalanche_isolation.experiments.running.ray_backend import placement
 from tests.experiments.helpers import MODEL, STREAM, TINY, command, run, untimed
 
 # `Mortal` kills its worker once, `Doomed` always, and `Faulty` raises.
@@ -86,6 +87,22 @@ def test_flags_that_would_be_ignored_are_refused(flags, message):
     ended = command("run", *flags.split())
     assert ended.status == 2
     assert message in ended.err
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (("mps", "mps", None, None), ("mps", 0)),
+        (("xpu", "xpu", "head:1", None), ("xpu", 0)),
+        (("auto", "mps", None, None), ("mps", 0)),
+        (("auto", "mps", "head:1", None), ("cpu", 0)),
+        (("auto", "cuda", None, None), ("cuda", 1)),
+        (("auto", "cuda", None, 0), ("cpu", 0)),
+        (("auto", "cpu", "head:1", 0.5), ("cuda", 0.5)),
+    ],
+)
+def test_only_cuda_reserves_gpus(given, expected):
+    assert placement(*given) == expected
 
 
 def test_a_missing_ray_names_the_extra(tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ def test_differences_are_paired_by_seed():
     table = tables.summary_table(summaries)
     assert [row[-1] for row in table.rows] == ["3", "4", "1"]
     with pytest.raises(IsolationError, match="write 'base'"):
-        paired_differences(summaries, "bass")
+        paired_differences(summaries, "baase")
 
 
 def test_results_of_format_1_still_open_under_their_keys():

@@ -94,7 +94,8 @@ def plot_routing(
     values = np.array(counts, float)
     few = len(values) <= 8
     figure, (axes,) = style.panels(1, 1.2 + 0.18 * min(len(values), 8))
-    shares = 100 * values / values.sum(1, keepdims=True)
+    with np.errstate(invalid="ignore"):  # A row without samples stays blank.
+        shares = 100 * values / values.sum(1, keepdims=True)
     image = style.heat_map(axes, shares, numbers=few)
     if few and names is not None:
         axes.set_yticks(range(len(values)), style.task_names(names, len(values)))

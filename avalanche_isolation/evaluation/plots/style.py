@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import matplotlib as mpl
@@ -16,6 +16,8 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+
+from avalanche_isolation._files import readable
 
 WIDTH = 6.8
 FREE = "#e8e8e8"
@@ -48,17 +50,30 @@ _F = TypeVar("_F", bound=Callable[..., Figure])
 
 
 def styled(draw: _F) -> _F:
-    """Make ``draw`` build its figure under our settings."""
+    """Make ``draw`` build its figure under our settings, from tensors anywhere."""
 
     @functools.wraps(draw)
     def wrapper(*args: Any, **kwargs: Any) -> Figure:
         with mpl.rc_context(_STYLE):
-            figure = draw(*args, **kwargs)
+            figure = draw(*_on_host(args), **_on_host(kwargs))
             for axes in figure.axes:
                 axes.tick_params(labelsize=7, width=0.6, pad=2)
         return figure
 
     return cast(_F, wrapper)
+
+
+def _on_host(value: Any) -> Any:
+    """Replace tensors with lists or arrays, without importing PyTorch."""
+    if isinstance(value, Mapping):
+        return {key: _on_host(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_on_host(item) for item in value]
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    large = tensor.dim() > 1 and not tensor.is_floating_point()
+    return tensor.numpy() if large else tensor.tolist()
 
 
 def panels(
@@ -85,7 +100,7 @@ def colours(count: int) -> list[Any]:
 
 def short(name: str, width: int = 24, lines: int = 1) -> str:
     """Fold a name, and cut what does not fit."""
-    folded = textwrap.wrap(name, width) or [""]
+    folded = textwrap.wrap(readable(name), width) or [""]
     rest = " ".join(folded[lines - 1 :])
     last = rest if len(rest) <= width else f"{rest[: width - 1]}…"
     return "\n".join(filter(None, [*folded[: lines - 1], last]))

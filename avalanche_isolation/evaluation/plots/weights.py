@@ -105,7 +105,7 @@ def plot_ownership(
 ) -> Figure:
     """Draw each weight in the colour of its owner: a row an output, a column an input.
 
-    :param ownership: Some or all layers of ``model.ownership()``, on the CPU.
+    :param ownership: Some or all layers of ``model.ownership()``.
     :param names: The experiences' names.
     """
     arrays = {name: np.asarray(owners) for name, owners in ownership.items()}

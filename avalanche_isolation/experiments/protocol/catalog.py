@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,13 +78,3 @@ MODELS = {
     "resnet18": _model("ResNet18", "ResNet-18 for 32x32 inputs, width 64"),
     "mlp": _model("MLP", "two hidden layers, width 100"),
 }
-
-
-def suggest(name: object, valid: Iterable[str]) -> str:
-    """Word the remedy for an unknown name: the nearest valid one, or all of them."""
-    names = sorted(valid)
-    near = difflib.get_close_matches(str(name).lower().replace("-", "_"), names, 1)
-    near = difflib.get_close_matches(str(name).lower(), names, 1) or near
-    if near:
-        return f"write {near[0]!r}"
-    return f"use one of {', '.join(names)}" if names else "remove it"

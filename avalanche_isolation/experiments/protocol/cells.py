@@ -29,7 +29,7 @@ class Settings(BaseModel):
     momentum: float = Field(0.0, ge=0, lt=1)
     nesterov: bool = False
     weight_decay: float = Field(0.0, ge=0)
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulate: int = Field(1, ge=1)
     channels_last: bool = False
     train_limit: int | None = Field(None, ge=1)
@@ -53,8 +53,8 @@ class Part(BaseModel):
 class Cell(BaseModel):
     """Everything that decides a run's numbers, and nothing else.
 
-    :param digests: Hashes of the stream's sources, and of the files that define a
-        method or a model given by import path. They stand in for the locations.
+    :param digests: Hashes of the stream's sources and of the code behind an import
+        path, which stand in for their locations, and then this package's version.
     """
 
     model_config = ConfigDict(frozen=True)

@@ -16,8 +16,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation._files import user_path
+from avalanche_isolation._names import suggest
 from avalanche_isolation.benchmarks.catalog import STREAMS
-from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS, suggest
+from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS
 from avalanche_isolation.experiments.protocol.cells import Settings
 
 if sys.version_info >= (3, 11):
@@ -102,7 +104,7 @@ class Protocol:
 def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read a protocol file into a dictionary."""
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise refusal(str(path), str(error.strerror), "check the path") from None
     except UnicodeDecodeError:
@@ -172,7 +174,7 @@ def parse_protocol(
         settings=extra,
         forced=forced,
         folder=folder,
-        data_root=None if root is None else folder / Path(root).expanduser(),
+        data_root=None if root is None else folder / user_path(root),
         **variants,
     )
 

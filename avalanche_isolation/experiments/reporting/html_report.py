@@ -12,7 +12,7 @@ from typing import Any
 import matplotlib as mpl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from avalanche_isolation._files import atomic_path
+from avalanche_isolation._files import atomic_path, write_text
 from avalanche_isolation.experiments.protocol.cells import Settings, slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting import figures, spreadsheets, tables
@@ -51,7 +51,7 @@ def write_report(
         "differences.csv": spreadsheets.differences_csv(page.differences),
     }
     for name, text in files.items():
-        tables.write_text(out / "tables" / name, text)
+        write_text(out / "tables" / name, text)
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -65,7 +65,7 @@ def write_report(
         files={name: text for name, text in files.items() if text},
         provenance=_provenance(runs),
     )
-    tables.write_text(out / "report.html", html)
+    write_text(out / "report.html", html)
     return out / "report.html"
 
 

@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.experiments.protocol.catalog import suggest
+from avalanche_isolation._names import suggest
 from avalanche_isolation.experiments.results import Group, Result, Run
 
 MEASURES = (

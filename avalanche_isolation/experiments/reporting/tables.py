@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,7 +12,7 @@ from rich.cells import cell_len
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from avalanche_isolation._files import atomic_path
+from avalanche_isolation._files import readable
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
@@ -49,6 +48,7 @@ _LATEX = {
     "†": r"$^\dagger$",
     "\N{MINUS SIGN}": "$-$",
 }
+_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*"})
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,12 @@ class Table:
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         """Draw it in parts if it is wider than the terminal, to fold no number."""
-        lines = [
-            [one_line(value) for value in row] for row in [self.header, *self.rows]
-        ]
+
+        def text(value: str) -> str:
+            signs = _ASCII if options.ascii_only else {}
+            return readable(one_line(value).translate(signs), options.encoding)
+
+        lines = [list(map(text, row)) for row in [self.header, *self.rows]]
         widths = [max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)]
         parts = [[0]]
         for column, width in enumerate(widths[1:], 1):
@@ -102,7 +105,7 @@ class Table:
             if len(parts[-1]) > 1 and taken + width - 2 > options.max_width:
                 parts.append([0])
             parts[-1].append(column)
-        yield Text(f"\n{one_line(self.title)}", style="bold")
+        yield Text(f"\n{text(self.title)}", style="bold")
         for part in parts:
             table = RichTable(
                 box=box.SIMPLE_HEAD,
@@ -118,7 +121,7 @@ class Table:
             for line in lines[1:]:
                 table.add_row(*(Text(line[index]) for index in part))
             yield table
-            yield Text(self.note if part is parts[-1] else "")
+            yield Text(text(self.note) if part is parts[-1] else "")
 
 
 def by_setting(summaries: Iterable[Summary]) -> list[list[Summary]]:
@@ -239,9 +242,3 @@ def _entry(summary: Summary, measure: str) -> str:
 def one_line(text: str) -> str:
     """Replace line breaks and other control characters with a space."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Write a UTF-8 file atomically."""
-    with atomic_path(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", newline="\n")

@@ -10,19 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from avalanche.models import MultiTaskModule
 from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation._files import user_path
+from avalanche_isolation._names import suggest
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
 from avalanche_isolation.experiments.protocol.catalog import (
     METHODS,
     MODELS,
     Entry,
-    suggest,
 )
 from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.running.fairness import equalise
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
+from avalanche_isolation.experiments.running.stock_strategies import (
+    check_stock,
+    stock_name,
+)
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
 
@@ -51,14 +59,16 @@ class Site:
 
 
 def choose_device(name: str) -> str:
-    """Check a device's name; ``auto`` is CUDA where there is one."""
+    """Check a device's name; ``auto`` is CUDA or else MPS, where there is one."""
     if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         torch.zeros(1, device=name).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = f"{name!r} cannot be used ({str(error).splitlines()[0]:.100})"
-        raise refusal("device", reason, "give auto, cpu or cuda:N") from None
+        raise refusal("device", reason, "give auto, cpu, mps or cuda:N") from None
     return name
 
 
@@ -83,7 +93,7 @@ def build_benchmark(stream: Part, settings: Settings, seed: int, site: Site) -> 
     sources = options.pop("sources")
     if not isinstance(sources, list) or not all(isinstance(s, str) for s in sources):
         raise refusal("sources", "it is no list of text", 'write ["first", "second"]')
-    paths = [site.folder / Path(source).expanduser() for source in sources]
+    paths = [site.folder / user_path(source) for source in sources]
     located = [p if p.exists() else s for p, s in zip(paths, sources, strict=True)]
     return heterogeneous_benchmark(located, **options)
 
@@ -104,23 +114,30 @@ def build_network(model: Part, benchmark: Any, site: Site) -> nn.Module:
     return factory(**{**given, **entry.defaults, **model.options})
 
 
+def method_factory(method: Part, site: Site) -> Any:
+    """The class or function that makes a method's strategy."""
+    entry = METHODS.get(method.name) or Entry(method.name, "")
+    return resolve(entry.target, site.folder)
+
+
 def handles_batch_statistics(method: Part, site: Site) -> bool:
     """Whether the method itself takes ``batch_statistics``, and trains by it."""
-    entry = METHODS.get(method.name) or Entry(method.name, "")
-    return "batch_statistics" in parameters(resolve(entry.target, site.folder))
+    return "batch_statistics" in parameters(method_factory(method, site))
 
 
 def build_strategy(
     cell: Cell, benchmark: Any, site: Site, plugins: Sequence[Any] = ()
-) -> Any:
+) -> SupervisedTemplate:
     """Build a cell's network, optimizer and strategy, without any metric."""
     settings = cell.settings
     entry = METHODS.get(cell.method.name) or Entry(cell.method.name, "")
-    factory = resolve(entry.target, site.folder)
+    factory = method_factory(cell.method, site)
+    if stock := stock_name(factory):
+        check_stock(stock, benchmark.info.scenario)
     options = _method_options(entry, factory, cell, benchmark, site)
     network = build_network(cell.model, benchmark, site)
-    optimizer = _build_optimizer(network, settings)
-    if entry.target.startswith("avalanche.") and benchmark.info.scenario == "task":
+    optimizer = _build_optimizer(network, settings, site.device)
+    if stock and benchmark.info.scenario == "task":
         network = TaskHeads(network)
     if settings.schedule == "linear":
         plugins = [LinearDecayPlugin(), *plugins]
@@ -138,9 +155,24 @@ def build_strategy(
         evaluator=evaluator,
         **options,
     )
+    if not all(plugin in strategy.plugins for plugin in plugins):
+        reason = "the strategy drops those that it is given, which measure it"
+        raise refusal("plugins", reason, "pass them on to SupervisedTemplate")
+    if benchmark.info.scenario == "task" and _lacks_heads(strategy.model, network):
+        warnings.warn(
+            "One head serves all its tasks, while other methods have a head for each. "
+            "Subclass FineTuning, or wrap the network in TaskHeads.",
+            stacklevel=2,
+        )
     # Even with no metric it would copy the experience in every callback.
-    strategy.plugins.remove(strategy.evaluator)
+    strategy.plugins[:] = [p for p in strategy.plugins if p is not evaluator]
+    equalise(strategy)
     return strategy
+
+
+def _lacks_heads(model: nn.Module, network: nn.Module) -> bool:
+    parts = model.modules()
+    return model is network and not any(isinstance(m, MultiTaskModule) for m in parts)
 
 
 def _method_options(
@@ -179,7 +211,9 @@ def _method_options(
     return options
 
 
-def _build_optimizer(network: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+def _build_optimizer(
+    network: nn.Module, settings: Settings, device: str
+) -> torch.optim.Optimizer:
     options = settings.model_dump(include={"lr", "weight_decay"})
     if settings.nesterov and not settings.momentum:
         raise refusal("nesterov", "it needs momentum", "set momentum, such as 0.9")
@@ -189,7 +223,8 @@ def _build_optimizer(network: nn.Module, settings: Settings) -> torch.optim.Opti
         reason = f"{settings.optimizer} does not take it"
         raise refusal("momentum", reason, 'set it to 0, or optimizer = "sgd"')
     kind = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}[settings.optimizer]
-    return getattr(torch.optim, kind)(network.parameters(), fused=True, **options)
+    fused = device.startswith(("cpu", "cuda")) or None  # Others may lack the kernel.
+    return getattr(torch.optim, kind)(network.parameters(), fused=fused, **options)
 
 
 def _unknown(

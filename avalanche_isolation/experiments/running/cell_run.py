@@ -8,6 +8,7 @@ import shutil
 import time
 import warnings
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,17 @@ import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 from filelock import FileLock
+from torch.utils._pytree import tree_map_only
 
-from avalanche_isolation.evaluation.size import model_size
+from avalanche_isolation._files import readable
+from avalanche_isolation.evaluation.size import strategy_size
 from avalanche_isolation.experiments import task_details
 from avalanche_isolation.experiments.protocol.cells import Cell
-from avalanche_isolation.experiments.results import Result, read, result_path
-from avalanche_isolation.experiments.running import building
+from avalanche_isolation.experiments.results import Result, result_path
+from avalanche_isolation.experiments.running import building, checkpoints
+from avalanche_isolation.experiments.running.digests import check_unchanged
 from avalanche_isolation.experiments.running.progress import note_progress, scratch_path
-from avalanche_isolation.experiments.running.scoring import Examiner
+from avalanche_isolation.experiments.running.scoring import Examiner, check_finite
 from avalanche_isolation.models import IsolatedModel
 
 _LIBRARIES = ("avalanche_isolation", "avalanche-lib", "torch", "torchvision", "numpy")
@@ -55,7 +59,7 @@ def run_cell(cell: Cell, out: Path, site: building.Site) -> None:
             try:
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("default", UserWarning)
-                    results = _Session(cell, site, scratch, caught).run()
+                    results = _resumed(cell, site, scratch, caught).run()
             finally:
                 torch.set_num_threads(threads)
             for result in results:
@@ -63,6 +67,22 @@ def run_cell(cell: Cell, out: Path, site: building.Site) -> None:
                     result.write(result_path(out, result.cell.key))
         shutil.rmtree(scratch, ignore_errors=True)
     lock.unlink(missing_ok=True)
+
+
+def _resumed(
+    cell: Cell, site: building.Site, scratch: Path, caught: list[Any]
+) -> _Session:
+    """A session at the cell's checkpoint, or at its start if that cannot be used."""
+    session = _Session(cell, site, scratch, caught)
+    if checkpoints.exists(scratch):
+        try:
+            session.results = checkpoints.restore(
+                scratch, session.strategy, session.results
+            )
+        except Exception:  # A user's `restore` may raise anything, and stop half way.
+            shutil.rmtree(scratch)
+            return _Session(cell, site, scratch, caught)
+    return session
 
 
 def _seed(*numbers: int) -> None:
@@ -77,6 +97,11 @@ def _describe(source: Any) -> dict[str, Any]:
     """Record a source without the folders of this machine."""
     file = source.file and Path(source.file).name
     return asdict(source) | {"file": file, "skipped": len(source.skipped)}
+
+
+def _storable(value: Any) -> Any:
+    """Escape the undecodable bytes of folders' names, wherever they are."""
+    return tree_map_only(str, readable, value)
 
 
 class _Session(SupervisedPlugin):
@@ -99,34 +124,41 @@ class _Session(SupervisedPlugin):
         self.strategy = building.build_strategy(
             cell, benchmark, site, [self.examiner, self]
         )
+        self._check_key = partial(check_unchanged, cell, benchmark, site.folder)
+        self._check_key()
         told = getattr(self.strategy, "told_experience", False)
         self.transfers = benchmark.info.scenario == "domain" and not told
         libraries = {name: version(name) for name in _LIBRARIES}
         self.results = [
             Result(
-                cell=measured,
+                cell=_storable(measured.model_dump()),
                 libraries={"python": platform.python_version(), **libraries},
                 device=site.device,
                 scenario=benchmark.info.scenario,
-                experiences=list(benchmark.info.names),
-                sources=[_describe(source) for source in benchmark.info.sources],
+                experiences=_storable(list(benchmark.info.names)),
+                sources=_storable(list(map(_describe, benchmark.info.sources))),
                 told_experience=told,
             )
             for measured in yielded_cells(cell, site)
         ]
         self._paused = np.zeros(2)
+        self._updated = False
 
     def run(self) -> list[Result]:
-        done = self._resume()
+        done = len(self.results[0].matrix)
         if not done and self.transfers and self.settings.matrix == "full":
             for result in self.results:
                 result.untrained = self._row(result, range(len(self.stream)))
         for index in range(done, len(self.stream)):
             self._train(index)
             self._evaluate(index)
+            self._check_key()  # Training may have imported more of the user's code.
             if index + 1 < len(self.stream):
-                self._checkpoint(index + 1)
+                checkpoints.save(self.scratch, self.strategy, self.results)
         return [result.model_copy(update=self._size()) for result in self.results]
+
+    def before_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._updated = True
 
     def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         start = _clocks()
@@ -144,7 +176,15 @@ class _Session(SupervisedPlugin):
         self._paused[:] = 0
         start = _clocks()
         self.strategy.train(self.stream[index], eval_streams=[])
+        check_finite(self.strategy.model, index)  # This also waits for the device.
         wall, cpu = (_clocks() - start - self._paused).tolist()
+        unscheduled = self.strategy.clock.train_iterations and not self._updated
+        if unscheduled and self.settings.schedule != "constant":
+            warnings.warn(
+                "Its training loop skips before_update, so its learning rate stayed "
+                'constant. Set schedule = "constant" to give all methods the same.',
+                stacklevel=2,
+            )
         said = [
             f"{w.message}" for w in self.caught if issubclass(w.category, UserWarning)
         ]
@@ -152,7 +192,9 @@ class _Session(SupervisedPlugin):
             result.train_seconds = round(result.train_seconds + wall, 3)
             result.cpu_seconds = round(result.cpu_seconds + cpu, 3)
             result.steps += self._steps() - steps
-            result.warnings = list(dict.fromkeys(result.warnings + said))[:10]
+            result.warnings = list(dict.fromkeys(result.warnings + _storable(said)))[
+                :10
+            ]
 
     def _evaluate(self, index: int) -> None:
         last = index + 1 == len(self.stream)
@@ -184,7 +226,7 @@ class _Session(SupervisedPlugin):
 
     def _size(self) -> dict[str, Any]:
         model = self.strategy.model
-        size: dict[str, Any] = model_size(model)._asdict()
+        size: dict[str, Any] = strategy_size(self.strategy)._asdict()
         if isinstance(model, IsolatedModel):
             usage = model.usage().to_dict()
             records = [r.to_dict() for r in getattr(self.strategy, "records", ())]
@@ -192,26 +234,6 @@ class _Session(SupervisedPlugin):
             size["tasks"] = task_details.pack_tasks(records, usage)
             size["ownership"] = task_details.pack_ownership(model.ownership())
         return size
-
-    def _checkpoint(self, done: int) -> None:
-        """Save the measurements, then the strategy, whose file completes the set."""
-        if not (hasattr(self.strategy, "save") and hasattr(self.strategy, "restore")):
-            return
-        for number, result in enumerate(self.results):
-            result.write(self.scratch / f"{done}.{number}.json")
-        self.strategy.save(self.scratch / f"{done}.safetensors")
-        (self.scratch / f"{done - 1}.safetensors").unlink(missing_ok=True)
-
-    def _resume(self) -> int:
-        saved = [int(path.stem) for path in self.scratch.glob("[0-9]*.safetensors")]
-        done = max(saved, default=0)
-        if done:
-            self.strategy.restore(self.scratch / f"{done}.safetensors")
-            self.results = [
-                read(Result, self.scratch / f"{done}.{number}.json")
-                for number in range(len(self.results))
-            ]
-        return done
 
 
 def _clocks() -> np.ndarray:

@@ -7,31 +7,49 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation._files import user_path
 
 
-def resolve(target: str, folder: Path) -> Any:
+class Imported(NamedTuple):
+    """What an import path names.
+
+    :param text: The source that ran, if the path names a file.
+    """
+
+    value: Any
+    module: ModuleType
+    text: bytes | None
+
+
+def load(target: str, folder: Path) -> Imported:
     """Import ``package.module:name``, or ``file.py:name`` below ``folder``."""
     location, _, name = target.rpartition(":")
     try:
         if location.endswith(".py"):
-            return getattr(_import_file(folder / location), name)
-        return getattr(importlib.import_module(location), name)
+            module, text = _import_file((folder / user_path(location)).resolve())
+            return Imported(getattr(module, name), module, text)
+        module = importlib.import_module(location)
+        return Imported(getattr(module, name), module, None)
     except Exception as error:  # Importing runs the user's code.
         reason = f"it cannot be imported ({type(error).__name__}: {error})"
         remedy = "write package.module:name, or file.py:name beside the protocol"
         raise refusal(target, reason, remedy) from error
 
 
-def source_digest(target: str, folder: Path) -> str:
-    """Hash the file that defines ``target``, so that editing it makes new cells."""
-    module = sys.modules[resolve(target, folder).__module__]
-    text = Path(inspect.getfile(module)).read_bytes().replace(b"\r\n", b"\n")
-    return hashlib.sha256(text).hexdigest()[:16]
+def resolve(target: str, folder: Path) -> Any:
+    """Return the object that an import path names."""
+    return load(target, folder).value
+
+
+def forget_files() -> None:
+    """Read each ``file.py`` afresh. Until then a process keeps what it first read."""
+    _import_file.cache_clear()
 
 
 def parameters(factory: Any) -> dict[str, inspect.Parameter]:
@@ -57,16 +75,13 @@ def parameters(factory: Any) -> dict[str, inspect.Parameter]:
     return found
 
 
-def _import_file(path: Path) -> ModuleType:
-    identity = hashlib.sha256(bytes(path.resolve()) + path.read_bytes()).hexdigest()
-    name = f"_study_{identity[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+@cache
+def _import_file(path: Path) -> tuple[ModuleType, bytes]:
+    text = path.read_bytes()
+    name = f"_study_{hashlib.sha256(bytes(path) + text).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Not through the loader, whose cached bytecode can be older than the text.
+    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    return module, text

@@ -16,7 +16,7 @@ from joblib import Parallel, delayed, parallel_config
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from avalanche_isolation._errors import IsolationError
-from avalanche_isolation._files import atomic_path
+from avalanche_isolation._files import write_text
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.running.building import Site
 from avalanche_isolation.experiments.running.cell_run import run_cell
@@ -59,8 +59,7 @@ def _attempt(cell: Cell, out: Path, site: Site, driver: int) -> Outcome:
         return cell.key, str(error)
     except Exception as error:
         log = scratch_path(out, cell.key) / "error.log"
-        with atomic_path(log) as temporary:
-            temporary.write_text(traceback.format_exc(), encoding="utf-8")
+        write_text(log, traceback.format_exc())
         return cell.key, f"{type(error).__name__}: {error} (traceback in {log})"
     return cell.key, None
 

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 import torch
+from avalanche.core import SupervisedPlugin
 
 from avalanche_isolation._errors import IsolationError, Problem, raise_any, refusal
 from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings, digest
 from avalanche_isolation.experiments.protocol.parsing import Protocol, Variant
 from avalanche_isolation.experiments.running import building
-from avalanche_isolation.experiments.running.import_paths import source_digest
+from avalanche_isolation.experiments.running.digests import sign
+from avalanche_isolation.experiments.running.import_paths import forget_files
+from avalanche_isolation.experiments.running.stock_strategies import (
+    rehearse,
+    stock_name,
+)
 from avalanche_isolation.models import IsolatedModel
 
 _DATA_SETTINGS = {"train_limit", "test_limit", "evaluate_on", "validation"}
@@ -49,6 +55,7 @@ def plan_study(protocol: Protocol, site: building.Site) -> list[Plan]:
 
     :raises IsolationError: With the problems of all of them.
     """
+    forget_files()
     planner = _Planner(protocol, site)
     plans = []
     for parts in itertools.product(protocol.streams, protocol.models, protocol.methods):
@@ -98,14 +105,8 @@ class _Planner:
         return None
 
     def _signed(self, stream: Variant, cell: Cell) -> Cell:
-        """Add the hashes of the cell's data and the user's code, and our version."""
         benchmark = self._benchmark(stream, cell)
-        digests = [s.sha256[:16] for s in benchmark.info.sources] if benchmark else []
-        for part in (cell.model, cell.method):
-            if ":" in part.name:
-                digests.append(source_digest(part.name, self.site.folder))
-        digests.append(version("avalanche_isolation"))
-        return cell.model_copy(update={"digests": tuple(digests)})
+        return cell if benchmark is None else sign(cell, benchmark, self.site.folder)
 
     def _benchmark(self, stream: Variant, cell: Cell) -> Any:
         settings = cell.settings.model_dump(include=_DATA_SETTINGS)
@@ -130,7 +131,16 @@ class _Planner:
         return self._networks[key]
 
     def _check_strategy(self, cell: Cell, benchmark: Any) -> None:
-        strategy = building.build_strategy(cell, benchmark, self.site)
+        stock = stock_name(building.method_factory(cell.method, self.site))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Each cell records them.
+            # So short and slow that a rehearsal cannot diverge.
+            trial = cell.changed(epochs=1, lr=1e-8) if stock else cell
+            strategy = building.build_strategy(
+                trial, benchmark, self.site, [SupervisedPlugin()]
+            )
+        if stock:
+            rehearse(strategy, benchmark)
         if (
             cell.settings.batch_statistics
             and isinstance(strategy.model, IsolatedModel)

@@ -15,6 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from avalanche_isolation._files import errors_naming
 from avalanche_isolation.experiments.reporting.tables import one_line
 
 
@@ -25,7 +26,8 @@ def scratch_path(out: Path, key: str) -> Path:
 
 def note_progress(scratch: Path, epochs: int, total: int) -> None:
     """Record how many of its epochs a cell has trained."""
-    (scratch / "epochs").write_text(f"{epochs} {total}\n")
+    with errors_naming(path := scratch / "epochs"):
+        path.write_text(f"{epochs} {total}\n", encoding="utf-8")
 
 
 class StudyProgress:
@@ -84,7 +86,7 @@ class StudyProgress:
 
     def _show(self, key: str, path: Path) -> None:
         try:
-            epochs, total = map(int, path.read_text().split())
+            epochs, total = map(int, path.read_text("utf-8").split())
         except (OSError, ValueError):  # It is being written or removed.
             return
         if key not in self._bars:

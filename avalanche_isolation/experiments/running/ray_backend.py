@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from avalanche_isolation._errors import IsolationError, refusal
-from avalanche_isolation._files import atomic_path
+from avalanche_isolation._files import user_path, write_text
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result, read, result_path
 from avalanche_isolation.experiments.running.progress import scratch_path
@@ -28,18 +28,37 @@ if TYPE_CHECKING:
 _LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+def placement(
+    asked: str, found: str, address: str | None, gpus: float | None
+) -> tuple[str, float]:
+    """Choose a cell's device on its worker, and the GPUs that it reserves.
+
+    :param asked: The device as the user gave it.
+    :param found: What that means on this machine.
+    :param gpus: The GPUs that the user asked for, which are CUDA's.
+    """
+    if gpus is not None:
+        return "cuda" if gpus else "cpu", gpus
+    if found == "cuda":
+        return "cuda", 1.0
+    # This machine's accelerator says nothing about a cluster's.
+    return "cpu" if address and asked == "auto" else found, 0.0
+
+
 @dataclass(frozen=True)
 class RayBackend:
     """Runs each cell as a Ray task with one core.
 
     :param address: A running cluster's. Without one, a private instance of ``jobs``
         cores starts on loopback, with no dashboard and no usage reports.
+    :param device: Where a cell trains on its worker.
     :param gpus: The GPUs that a cell reserves, or a fraction of one.
     :param retries: How often a cell starts again after its worker or node has died.
     """
 
     address: str | None
     jobs: int
+    device: str
     gpus: float
     retries: int
 
@@ -47,8 +66,8 @@ class RayBackend:
         there = replace(
             site,
             folder=site.folder.absolute(),
-            data_root=(site.data_root or Path("data")).expanduser().absolute(),
-            device="cuda" if self.gpus else "cpu",
+            data_root=user_path(site.data_root or "data").absolute(),
+            device=self.device,
         )
         home = None if self.address else str(Path.home())
         with self._connected() as ray:
@@ -111,7 +130,7 @@ def _as_configured(home: Path) -> Any:
     Where Ray finds none, it asks the clouds' metadata servers which cloud this is,
     even with usage reports off.
     """
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
     return patch.dict(
         os.environ, HOME=str(home), PYTHONUSERBASE=python_site.getuserbase()
     )
@@ -145,8 +164,7 @@ def _keep(results: list[Result] | str, out: Path) -> str | None:
 
 def _fault(error: Exception, out: Path, key: str, retries: int) -> str:
     log = scratch_path(out, key) / "error.log"
-    with atomic_path(log) as temporary:
-        temporary.write_text(str(error), encoding="utf-8")
+    write_text(log, str(error))
     cause = getattr(error, "cause", None)
     if cause is None:
         died = f"its process died in each of {retries + 1} attempt(s)"

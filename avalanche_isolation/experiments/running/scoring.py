@@ -9,19 +9,32 @@ import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.experiments.results import Accuracies
+
+_REMEDY = "lower lr, or the weight of the method's penalty"
+
+
+def check_finite(model: torch.nn.Module, experience: int) -> None:
+    """Refuse weights and running statistics that are NaN or infinite."""
+    # Other buffers may hold infinities on purpose, as attention masks do.
+    statistics = [pair for pair in model.named_buffers() if "running_" in pair[0]]
+    for name, tensor in (*model.named_parameters(), *statistics):
+        if not torch.nn.parameter.is_lazy(tensor) and not tensor.isfinite().all():
+            reason = f"{name} is NaN or infinite after experience {experience}"
+            raise refusal("the method diverged", reason, _REMEDY)
 
 
 class Examiner(SupervisedPlugin):
-    """Counts right answers and routes, on a test or validation stream."""
+    """Scores a strategy and counts its routes, on a test or validation stream."""
 
     def __init__(self, stream: Any):
         super().__init__()
         self._stream = list(stream)
         self._batch_statistics = False
         self._norms: list[Any] = []
-        self._right: Any = 0
-        self._seen = 0
+        self._tally = Tally()
         self._routes: torch.Tensor | None = None
         self.routing: list[list[int]] = []
 
@@ -38,6 +51,7 @@ class Examiner(SupervisedPlugin):
         :param batch_statistics: Normalise each batch, of the size used in training,
             by its own statistics.
         :param route: Also fill ``routing`` with each experience's routes.
+        :raises IsolationError: If an output is NaN or infinite.
         """
         count = len(self._stream)
         row: Accuracies = [None] * count
@@ -47,11 +61,14 @@ class Examiner(SupervisedPlugin):
         if batch_statistics:
             strategy.eval_mb_size = strategy.train_mb_size
         for column in columns:
-            self._right = self._seen = 0
+            self._tally = Tally()
             self._routes = torch.zeros(count, dtype=torch.long) if route else None
             with torch.random.fork_rng(devices=[]):  # Loaders draw a seed.
                 strategy.eval(self._stream[column])
-            row[column] = round(100 * int(self._right) / self._seen, 4)
+            if not self._tally.finite:
+                reason = f"its outputs for experience {column} are NaN or infinite"
+                raise refusal("the method diverged", reason, _REMEDY)
+            row[column] = round(100 * self._tally.score, 4)
             if self._routes is not None:
                 self.routing.append(self._routes.tolist())
         strategy.eval_mb_size = size
@@ -68,8 +85,7 @@ class Examiner(SupervisedPlugin):
             norm.training, norm.track_running_stats = False, True
 
     def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._right += (strategy.mb_output.argmax(1) == strategy.mb_y).sum()
-        self._seen += len(strategy.mb_y)
+        self._tally.add(strategy.mb_output, strategy.mb_y)
         if self._routes is not None:
             routes = strategy.model.route(strategy.mb_x).cpu()
             self._routes += routes.bincount(minlength=len(self._routes))

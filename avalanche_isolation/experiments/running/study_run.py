@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation._files import write_text
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.protocol.parsing import Protocol, describe_point
 from avalanche_isolation.experiments.results import (
     Group,
-    Result,
     Study,
     check_output,
-    read,
-    result_path,
     save_study,
+    stored_result,
 )
 from avalanche_isolation.experiments.running.building import Site
 from avalanche_isolation.experiments.running.cell_run import yielded_cells
@@ -43,8 +43,7 @@ def run_study(
     check_output(out)
     plans = plan_study(protocol, site)
     try:
-        (out / "partial").mkdir(parents=True, exist_ok=True)
-        (out / "partial" / ".gitignore").write_text("*\n")
+        write_text(out / "partial" / ".gitignore", "*\n")
     except OSError as error:
         reason = f"it cannot be written ({error.strerror})"
         raise refusal(str(out), reason, "give another folder with --out") from None
@@ -64,20 +63,20 @@ def run_study(
                 progress.finish(key, "failed" if fault else _outcome(out, key))
 
 
-def _accuracy(cell: Cell | None, out: Path) -> float | None:
-    if cell is None or not result_path(out, cell.key).exists():
-        return None
-    return read(Result, result_path(out, cell.key)).acc
+def _accuracy(cell: Cell, out: Path) -> float | None:
+    result = stored_result(out, cell.key)
+    return None if result is None else result.acc
 
 
 def _outcome(out: Path, key: str) -> str:
-    result = read(Result, result_path(out, key))
+    result = stored_result(out, key)
+    assert result is not None
     return f"{result.acc:.2f}% in {result.train_seconds:.0f} s"
 
 
 def _choose(plan: Plan, out: Path, failures: dict[str, Failure]) -> Candidate | None:
     """Pick the first of the best candidates, once each has run or has failed."""
-    best, highest = None, -1.0
+    best, highest = None, -math.inf
     for candidate in plan.candidates:
         if candidate.trial is None:
             return candidate
@@ -130,7 +129,7 @@ def _missing(
     cells, labels = {}, {}
     for _, cell, label in sorted(wanted, key=lambda item: item[0]):
         key = cell.key
-        if key not in failures and not result_path(out, key).exists():
+        if key not in failures and stored_result(out, key) is None:
             cells[key], labels[key] = cell, label
     for cell in list(cells.values()):
         for free in yielded_cells(cell, site)[:-1]:

@@ -1,0 +1,64 @@
+"""Giving any strategy the treatment that this package's strategies give themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.training import DER, ER_ACE, MER
+from avalanche.training.plugins import AGEMPlugin, MIRPlugin
+from avalanche.training.templates import SupervisedTemplate
+from torch.utils.data import ConcatDataset, default_collate
+
+from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.training.plugins.norms import NormCalibrationPlugin
+
+
+class _FreshOptimizer(SupervisedPlugin):
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        strategy.optimizer.state.clear()
+
+
+class _NormsWithReplay(NormCalibrationPlugin):
+    """Adds the replayed samples that training saw beside its loader's batches.
+
+    Statistics of the last experience alone would cost the earlier ones accuracy.
+    """
+
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        loader, memories = strategy.dataloader, list(filter(len, _replayed(strategy)))
+        if memories:
+            strategy.dataloader = _mixed(loader, ConcatDataset(memories))
+        try:
+            super().after_training_exp(strategy, **kwargs)
+        finally:
+            strategy.dataloader = loader
+
+
+def _replayed(strategy: SupervisedTemplate) -> Iterator[Any]:
+    if isinstance(strategy, MER):
+        yield strategy.buffer.storage_policy.buffer
+    for holder in (strategy, *strategy.plugins):
+        if isinstance(holder, DER | ER_ACE | MIRPlugin):
+            yield holder.storage_policy.buffer
+        elif isinstance(holder, AGEMPlugin):
+            yield from holder.buffers
+
+
+def _mixed(loader: Any, memory: ConcatDataset[Any]) -> Iterator[list[torch.Tensor]]:
+    for batch in loader:
+        drawn = torch.randint(len(memory), (len(batch[0]),)).tolist()
+        old = default_collate([list(memory[index])[: len(batch)] for index in drawn])
+        yield [torch.cat(pair) for pair in zip(batch, old, strict=True)]
+
+
+def equalise(strategy: SupervisedTemplate) -> None:
+    """Start each experience without momentum, and end it by measuring BatchNorm."""
+    if any(isinstance(module, IsolatedModel) for module in strategy.model.modules()):
+        return
+    strategy.plugins.insert(0, _FreshOptimizer())
+    if not any(isinstance(p, NormCalibrationPlugin) for p in strategy.plugins):
+        # First, so that teachers and Fisher estimates get the new statistics.
+        strategy.plugins.insert(0, _NormsWithReplay())
