@@ -91,7 +91,11 @@ class History:
     def begin(self, strategy: SupervisedTemplate) -> int:
         """Note that training starts, and return how many earlier visits still hold."""
         self.update(strategy)
-        place, now = Place.of(strategy.experience), strategy.clock.train_exp_counter
+        now = strategy.clock.train_exp_counter
+        try:
+            place = Place.of(strategy.experience)
+        except (AssertionError, RuntimeError):  # It is in no stream.
+            place = Place("", now)
         # The clock stands still over an experience that failed.
         kept = sum(start < now for start in self._starts)
         if not self._watched and hasattr(strategy.experience, "origin_experience"):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from avalanche.benchmarks.scenarios import DatasetExperience
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.logging import CSVLogger, TensorboardLogger, TextLogger
 from avalanche.training.plugins import EvaluationPlugin
@@ -175,6 +176,14 @@ def test_experiences_may_come_out_of_order_and_twice():
         mean(r[3][0] - r[1][0], r[3][2] - r[2][2]),
         mean(r[0][0] - b[0], r[2][1] - b[1]),
     ]
+
+
+def test_experiences_without_a_stream_are_taken_in_order():
+    _, strategy, benchmark = shared_head()
+    for experience in benchmark.train_stream[:2]:
+        strategy.train(DatasetExperience(dataset=experience.dataset), eval_streams=[])
+    values = strategy.eval(benchmark.test_stream)
+    assert values[f"ACC/{TEST}"] == mean(*accuracies(strategy.model, benchmark)[:2])
 
 
 def only(index, anonymous=False):
