@@ -94,7 +94,7 @@ class History:
         now = strategy.clock.train_exp_counter
         try:
             place = Place.of(strategy.experience)
-        except (AssertionError, RuntimeError):  # It is in no stream.
+        except AssertionError:  # It is in no stream.
             place = Place("", now)
         # The clock stands still over an experience that failed.
         kept = sum(start < now for start in self._starts)

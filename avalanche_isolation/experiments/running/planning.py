@@ -114,9 +114,13 @@ class _Planner:
         if key not in self._benchmarks:
             self._benchmarks[key] = None
             with self._collect(f"streams: {stream.family}"):
-                self._benchmarks[key] = building.build_benchmark(
+                benchmark = building.build_benchmark(
                     cell.stream, cell.settings, cell.seed, self.site
                 )
+                if benchmark.info.objective != "classification":
+                    reason = "a study scores only classification"
+                    raise refusal("objective", reason, "train this stream in Python")
+                self._benchmarks[key] = benchmark
         return self._benchmarks[key]
 
     def _network_runs(self, model: Variant, cell: Cell, benchmark: Any) -> bool:
