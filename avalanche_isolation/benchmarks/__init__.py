@@ -1,4 +1,4 @@
-"""Avalanche benchmarks from named streams and from your own images."""
+"""Avalanche benchmarks from named streams and from your own images and texts."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -19,6 +19,7 @@ from .rendering import Renderer
 from .selection import Selection
 from .sources.cache import Format, Pixels, decode
 from .sources.source import Split, digest, listed, sorted_classes
+from .tokens import Tokenizer, load_tokenizer
 
 _MAX_SAMPLES = 200_000_000  # Each takes about 30 bytes of row numbers and labels.
 
@@ -62,27 +63,26 @@ def assemble(
         raise refusal("the stream", reason, "lower n_experiences or train_limit")
 
     notes = [note for selection in selections for note in selection.notes]
-    if options.objective != "classification":
-        ids = [part.classes for part in parts]
-        if options.scenario == "domain":
-            raise_any(_domain_problems(selections, options.objective))
-    elif options.scenario == "domain" and max(splits) == 1:
-        shared = sorted_classes(name for part in parts for name in part.class_names)
-        ids = [[shared.index(name) for name in part.class_names] for part in parts]
-        for selection in selections:
-            if absent := [name for name in shared if name not in selection.classes]:
-                name = selection.info.name
-                notes.append(f"{name}: no {options.noun} of {listed(absent)}")
-    else:
-        ids, start = [], 0
-        for part in parts:
-            ids.append(list(range(start, start + len(part.classes))))
-            start += len(part.classes) if options.scenario == "class" else 0
+    ids = _class_ids(parts, selections, max(splits) > 1, options, notes)
     for note in notes:
         warnings.warn(note, stacklevel=4)
 
     mean, deviation = recipe.normalisation
     channels, size = int(options.channels), int(options.image_size)
+    shape: tuple[int, ...] = (channels, size, size)
+    preprocessing = {
+        "crop": "central square",
+        "resize": "bicubic",
+        "image_size": size,
+        "channels": channels,
+        "mean": mean,
+        "std": deviation,
+    }
+    tokenizer = None
+    if options.tokenizer is not None:
+        tokenizer = load_tokenizer(options.tokenizer, int(options.max_length))
+        shape = (tokenizer.max_length,)
+        preprocessing = {"tokenizer": tokenizer.name, "max_length": shape[0]}
     info = BenchmarkInfo(
         scenario=options.scenario,
         names=tuple(part.name for part in parts),
@@ -90,27 +90,46 @@ def assemble(
             dict(sorted(zip(own, part.class_names, strict=True)))
             for own, part in zip(ids, parts, strict=True)
         ),
-        preprocessing={
-            "crop": "central square",
-            "resize": "bicubic",
-            "image_size": size,
-            "channels": channels,
-            "mean": mean,
-            "std": deviation,
-        },
-        input_shape=(channels, size, size),
+        preprocessing=preprocessing,
+        input_shape=shape,
         sources=tuple(selection.info for selection in selections),
         notes=tuple(notes),
         objective=options.objective,
     )
     datasets = {
         stream: [
-            _dataset(part, stream, ids[position], position, recipe, options)
+            _dataset(part, stream, ids[position], position, recipe, options, tokenizer)
             for position, part in enumerate(parts)
         ]
         for stream in selections[0].portions
     }
     return Benchmark(info, datasets)
+
+
+def _class_ids(
+    parts: Sequence[_Part],
+    selections: Sequence[Selection],
+    split: bool,
+    options: Options,
+    notes: list[str],
+) -> list[list[int]]:
+    """Number each part's classes. A class that a domain lacks is added to ``notes``."""
+    if options.objective != "classification":
+        if options.scenario == "domain":
+            raise_any(_domain_problems(selections, options.objective))
+        return [part.classes for part in parts]
+    if options.scenario == "domain" and not split:
+        shared = sorted_classes(name for part in parts for name in part.class_names)
+        for selection in selections:
+            if absent := [name for name in shared if name not in selection.classes]:
+                name = selection.info.name
+                notes.append(f"{name}: no {options.noun} of {listed(absent)}")
+        return [[shared.index(name) for name in part.class_names] for part in parts]
+    ids, start = [], 0
+    for part in parts:
+        ids.append(list(range(start, start + len(part.classes))))
+        start += len(part.classes) if options.scenario == "class" else 0
+    return ids
 
 
 def _split_problems(selection: Selection, count: int) -> Iterator[Problem]:
@@ -166,6 +185,7 @@ def _dataset(
     position: int,
     recipe: Stream,
     options: Options,
+    tokenizer: Tokenizer | None,
 ) -> StreamDataset:
     portion = part.selection.portions[stream]
     rows, targets = portion.rows, portion.targets
@@ -175,11 +195,17 @@ def _dataset(
         own = renumbered[targets] >= 0
         rows, targets = rows[own], renumbered[targets][own]
     task = int(options.first_label) + position if options.scenario == "task" else 0
-    assert isinstance(portion.inputs, Pixels)
-    renderer = _renderer(portion.inputs, part, recipe, options)
-    if stream != "train":
-        renderer = renderer.plain()
-    dataset = StreamDataset.of(Rows(renderer, rows, targets, task), options.objective)
+    if isinstance(portion.inputs, Pixels):
+        renderer = _renderer(portion.inputs, part, recipe, options)
+        own_rows = Rows(
+            renderer if stream == "train" else renderer.plain(), rows, targets, task
+        )
+        dataset = StreamDataset.of(own_rows, options.objective)
+    else:
+        assert tokenizer is not None
+        tokens = tokenizer.tokens(part.name, [portion.inputs[row] for row in rows])
+        own_rows = Rows(tokens, np.arange(len(rows)), targets, task)
+        dataset = StreamDataset.of(own_rows, options.objective, tokens.padding.join)
     return dataset if stream == "train" else dataset.eval()
 
 

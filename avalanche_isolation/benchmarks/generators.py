@@ -18,7 +18,7 @@ from .info import Benchmark
 from .options import MAX_EXPERIENCES, Options, check_range
 from .selection import select
 from .sources.resolve import open_source
-from .sources.source import class_name, listed
+from .sources.source import Source, class_name, listed
 from .sources.torch_datasets import is_dataset
 
 T = TypeVar("T")
@@ -45,11 +45,17 @@ def heterogeneous_benchmark(
     skip_unreadable: bool = False,
     first_label: int = 0,
     objective: str = "classification",
+    tokenizer: Any = None,
+    max_length: int = 128,
+    text_column: str | Sequence[str | None] | None = None,
+    label_column: str | Sequence[str | None] | None = None,
 ) -> Benchmark:
     """Make an Avalanche benchmark with one experience for each source.
 
     :param sources: Each is a known name, the path of an image folder or an ``.npz``
-        file, a PyTorch dataset, or a ``(train, test)`` pair of datasets.
+        file, a PyTorch dataset, or a ``(train, test)`` pair of datasets. With a
+        ``tokenizer``, each is a CSV, TSV or JSON Lines file, or a folder with such
+        files named ``train`` and ``test``.
     :param scenario: ``"task"``: task labels 0, 1, ..., and classes from 0 in each task.
         ``"domain"``: one label space, matched by class name. ``"class"``: one growing
         label space. The last two label every task 0.
@@ -68,13 +74,21 @@ def heterogeneous_benchmark(
     :param augment: ``True`` shifts training images at random by up to an eighth of
         their side. ``"flip"`` also mirrors half of them.
     :param download: Fetch the known sources that are not in ``data_root``.
-    :param skip_unreadable: Leave out, and count, the files that cannot be decoded.
+    :param skip_unreadable: Leave out, and count, the files that cannot be decoded,
+        and the rows of a table that lack a text or a label.
     :param first_label: The first task label in the task scenario. To add tasks to a
         model that has learned three, pass 3.
     :param objective: What ``y`` is in a batch ``[x, y, t]``. ``"classification"``:
         int64 ``(N,)``. ``"regression"``: float32 ``(N, K)``. ``"multilabel"``: float32
         zeros and ones, ``(N, K)``. ``"segmentation"``: int64 ``(N, H, W)``, where 255
         is ignored.
+    :param tokenizer: For tables of text: a Hugging Face tokenizer, a model's name or
+        folder, or a function from a list of texts to a dict of padded tensors. A
+        batch's ``x`` is then a dict, padded to the batch's longest text.
+    :param max_length: The most tokens kept of each text.
+    :param text_column: The column of texts, if its name does not make it evident; or a
+        name or ``None`` for each source.
+    :param label_column: The same for the labels.
     :raises IsolationError: With every problem found in the options and the sources.
     """
     pair = isinstance(sources, tuple) and len(sources) == 2 and is_dataset(sources[0])
@@ -97,6 +111,10 @@ def heterogeneous_benchmark(
         skip_unreadable=skip_unreadable,
         first_label=first_label,
         objective=objective,
+        tokenizer=tokenizer,
+        max_length=max_length,
+        text_column=text_column,
+        label_column=label_column,
     )
     return _build(sources, classes, splits, Stream("", scenario, ()), options)
 
@@ -115,7 +133,7 @@ def named_benchmark(
     :param n_experiences: The length of ``permuted-mnist`` or ``split-mnist``.
     :param scenario: Replaces the stream's own, as do ``channels`` and ``classes``.
     :param options: The other options of :func:`heterogeneous_benchmark`, except
-        ``splits`` and ``objective``.
+        ``splits``, ``objective`` and those for text.
     """
     if name not in STREAMS:
         raise refusal(name, "is not a stream", suggest(name, STREAMS))
@@ -162,12 +180,7 @@ def _build(
     # Fetch nothing for a request that is bound to fail; read by no unknown objective.
     if options.download or options.objective not in OBJECTIVES:
         raise_any(problems)
-    root = Path(options.data_root or "data").expanduser()
-    opening = [
-        partial(open_source, *pair, options.objective, root, options.download)
-        for pair in enumerate(sources)
-    ]
-    opened = _each(opening, problems)
+    opened = _each(_openers(sources, options, problems), problems)
     places = [source.name for source in opened]
     check = partial(_class_problems, places, subsets, options.scenario)
     raise_any(check([source.classes for source in opened]))
@@ -175,6 +188,32 @@ def _build(
     selections = _each([partial(select, *pair, options) for pair in pairs], [])
     raise_any(check([selection.classes for selection in selections]))
     return assemble(selections, counts, recipe, options)
+
+
+def _openers(
+    sources: Sequence[Any], options: Options, problems: list[Problem]
+) -> list[Callable[[], Source]]:
+    if options.tokenizer is None:
+        root = Path(options.data_root or "data").expanduser()
+        return [
+            partial(open_source, *pair, options.objective, root, options.download)
+            for pair in enumerate(sources)
+        ]
+    from .sources.texts import open_texts  # pandas is slow to import.
+
+    texts = _columns("text_column", options.text_column, len(sources), problems)
+    labels = _columns("label_column", options.label_column, len(sources), problems)
+    each = enumerate(zip(sources, texts, labels, strict=False))
+    return [partial(open_texts, position, *given) for position, given in each]
+
+
+def _columns(option: str, value: Any, count: int, problems: list[Problem]) -> list[Any]:
+    names = list(value) if isinstance(value, list | tuple) else [value] * count
+    if len(names) == count and all(isinstance(name, str | None) for name in names):
+        return names
+    remedy = "give a column's name, or a name or None for each source"
+    problems.append(Problem(option, f"{value!r} names no columns", remedy))
+    return []
 
 
 def _class_problems(

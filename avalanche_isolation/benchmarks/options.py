@@ -28,7 +28,7 @@ class Options:
     """See :func:`~avalanche_isolation.benchmarks.heterogeneous_benchmark`."""
 
     scenario: str
-    channels: int
+    channels: int = 3
     data_root: str | os.PathLike[str] | None = None
     image_size: int = 32
     train_limit: int | None = None
@@ -42,11 +42,15 @@ class Options:
     skip_unreadable: bool = False
     first_label: int = 0
     objective: str = "classification"
+    tokenizer: Any = None
+    max_length: int = 128
+    text_column: str | Sequence[str | None] | None = None
+    label_column: str | Sequence[str | None] | None = None
 
     @property
     def noun(self) -> str:
         """What messages call one input."""
-        return "image"
+        return "image" if self.tokenizer is None else "text"
 
     def problems(self) -> Iterator[Problem]:
         """Yield what is wrong, as far as it can be told without the sources."""
@@ -74,6 +78,23 @@ class Options:
         if self.scenario == "class" and self.objective in OBJECTIVES[1:]:
             reason = f"{self.objective} has no growing set of classes"
             yield Problem("scenario", reason, "choose 'task' or 'domain'")
+        yield from self._input_problems()
+
+    def _input_problems(self) -> Iterator[Problem]:
+        """Refuse the options of images for text, and those of text for images."""
+        unused = ["max_length", "text_column", "label_column"]
+        reason, remedy = "is for text", "leave it out, or pass a tokenizer"
+        if self.tokenizer is not None:
+            unused = ["image_size", "channels", "augment", "objective"]
+            reason, remedy = "is for images, not for text", "leave it out"
+            yield from check_range("max_length", self.max_length, 1, 1_000_000)
+            named = isinstance(self.tokenizer, str | os.PathLike)
+            if not (named or callable(self.tokenizer)):
+                advice = "give a tokenizer, a function, or a model's name or folder"
+                yield Problem("tokenizer", "cannot be called", advice)
+        for name in unused:
+            if getattr(self, name) != getattr(Options, name):
+                yield Problem(name, reason, remedy)
 
     def order_problems(self, count: int) -> Iterator[Problem]:
         """Check ``order`` against the number of experiences."""

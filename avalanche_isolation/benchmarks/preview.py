@@ -31,6 +31,8 @@ def describe(benchmark: Benchmark) -> str:
     info = benchmark.info
     streams = [name for name in ("train", "valid", "test") if name in benchmark.streams]
     shape = "x".join(map(str, info.input_shape))
+    if "tokenizer" in info.preprocessing:
+        shape = f"of up to {shape} tokens from {info.preprocessing['tokenizer']}"
     lines = [
         f"{len(info.names)} experience(s), {info.scenario} scenario, inputs {shape}"
     ]
@@ -73,6 +75,9 @@ def contact_sheet(benchmark: Benchmark, path: str | os.PathLike[str]) -> Path:
     :param path: The picture to write; its suffix, such as ``.png``, sets the format.
     """
     path, info = Path(path), benchmark.info
+    if "tokenizer" in info.preprocessing:
+        reason = "draws images, and this benchmark holds text"
+        raise refusal("contact_sheet", reason, "list its classes with describe")
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         remedy = "end the name in .png, .jpg, .pdf or .svg"
         raise refusal(str(path), "is not the name of a picture", remedy)

@@ -58,10 +58,14 @@ class _Contents:
 
 def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Selection:
     """Decode the ``wanted`` classes of a source and draw its portions."""
-    contents = _images(source, wanted, options)
+    if options.tokenizer is None:
+        contents = _images(source, wanted, options)
+    else:
+        contents = _texts(source, wanted)
     unreadable = {encodable(place): why for place, why in contents.unreadable.items()}
     if not options.skip_unreadable:
-        remedy = "repair, shrink or remove it, or pass skip_unreadable=True"
+        verbs = "repair, shrink" if options.tokenizer is None else "correct"
+        remedy = f"{verbs} or remove it, or pass skip_unreadable=True"
         raise_any(Problem(place, why, remedy) for place, why in unreadable.items())
     if not any(contents.labels):
         reason = f"has no readable {options.noun}"
@@ -115,6 +119,20 @@ def _images(
         {path: why for part in parts for path, why in part.unreadable.items()},
         bits,
         notes,
+    )
+
+
+def _texts(source: Source, wanted: Sequence[str] | None) -> _Contents:
+    parts = [
+        [sample for sample in split.samples() if not wanted or sample[1] in wanted]
+        for split in (source.train, source.test)
+        if split
+    ]
+    return _Contents(
+        [[text for text, _ in part] for part in parts],
+        [[label for _, label in part] for part in parts],
+        digest(parts),
+        source.unreadable,
     )
 
 

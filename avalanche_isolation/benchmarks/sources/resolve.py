@@ -14,7 +14,7 @@ from .digits import DIGITS, read_digits
 from .folders import read_folder
 from .mask_folders import read_mask_folder
 from .public_datasets import KNOWN, read_known
-from .source import Source
+from .source import TABLE_SUFFIXES, TRAIN_NAMES, Source, tables_in
 from .torch_datasets import is_dataset, read_datasets
 
 
@@ -36,6 +36,9 @@ def open_source(
             return replace(read_known(source, root, download), public=True)
     if isinstance(source, str | os.PathLike) and source:
         path = Path(os.path.expanduser(source))
+        if _holds_text(path):
+            remedy = "pass tokenizer=, a Hugging Face tokenizer or a model's name"
+            raise refusal(str(path), "holds text, not images", remedy)
         if os.path.isdir(path):
             if objective == "segmentation":
                 return read_mask_folder(path.resolve().name, path)
@@ -54,6 +57,13 @@ def open_source(
         return read_datasets(name, source[0], source[1], objective)
     remedy = "give a known name, a path, a dataset or a (train, test) pair of datasets"
     raise refusal(name, f"this {type(source).__name__} is not a source", remedy)
+
+
+def _holds_text(path: Path) -> bool:
+    if os.path.isdir(path):
+        named = any(table.stem.casefold() in TRAIN_NAMES for table in tables_in(path))
+        return named and not any(entry.is_dir() for entry in path.glob("[!.]*"))
+    return os.path.isfile(path) and path.suffix.lower() in TABLE_SUFFIXES
 
 
 def _need_classification(place: str, objective: str) -> None:

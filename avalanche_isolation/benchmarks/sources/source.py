@@ -6,12 +6,13 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Source:
     :param notes: Oddities that the user should hear of.
     :param public: It is a known dataset. Published results rest on how its rows are
         drawn, so copies among them are not kept together.
+    :param unreadable: The rows of a table that hold no sample, and why.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Source:
     sha256: str | None = None
     notes: tuple[str, ...] = ()
     public: bool = False
+    unreadable: dict[str, str] = field(default_factory=dict)
 
 
 def class_name(label: object) -> str:
@@ -93,6 +96,12 @@ def file_hash(path: Path, algorithm: str = "sha256") -> str:
         while block := file.read(1 << 20):
             contents.update(block)
     return contents.hexdigest()
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """List the tables directly in a folder, without hidden files and lock files."""
+    files = sorted(folder.glob("[!.~]*"))
+    return [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,0 +1,101 @@
+"""Reading a CSV, TSV or JSON Lines file into a table of strings."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from ..._errors import refusal
+
+_JSON = (".jsonl", ".ndjson")
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Read every cell as trimmed text, without empty rows and columns.
+
+    :return: A table whose index is each row's number, as a spreadsheet shows it.
+    """
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        remedy = 'save it as UTF-8; in a spreadsheet, choose "CSV UTF-8"'
+        raise refusal(str(path), "is not UTF-8 text", remedy) from error
+    except OSError as error:
+        reason = f"cannot be read ({error.strerror})"
+        raise refusal(str(path), reason, "check its permissions") from error
+    if not text.strip():
+        raise refusal(str(path), "is empty", "save the table again")
+    table = (_json_lines if path.suffix.lower() in _JSON else _delimited)(path, text)
+    table = table.map(lambda cell: cell.replace("\N{NO-BREAK SPACE}", " "))
+    filled = table != ""
+    return table.loc[filled.any(axis=1), filled.any(axis=0) | (table.columns != "")]
+
+
+def _json_lines(path: Path, text: str) -> pd.DataFrame:
+    try:
+        table = pd.read_json(
+            io.StringIO(text), lines=True, dtype=False, convert_dates=False
+        )
+    except (ValueError, TypeError, AttributeError) as error:
+        remedy = 'write one object on each line, such as {"text": "...", "label": "a"}'
+        raise refusal(str(path), f"is not JSON Lines ({error})", remedy) from error
+    table.index, table.columns = table.index + 1, table.columns.astype(str)
+    # A list or an object is neither a text nor a label, and counts as missing.
+    return table.map(
+        lambda cell: "" if isinstance(cell, list | dict) or pd.isna(cell) else cell
+    ).map(lambda cell: str(cell).strip())
+
+
+def _delimited(path: Path, text: str) -> pd.DataFrame:
+    lines = text.split("\n")
+    start, separator = _header(path, lines)
+    # Programs write TSV without quoting, where a text may begin with a quotation
+    # mark. Spreadsheets quote, but then only a cell with a tab or a line break
+    # makes the lines differ in their number of tabs.
+    widths = {line.count("\t") for line in lines[start:] if line.strip()}
+    bare = separator == "\t" and len(widths) == 1
+    try:
+        table = pd.read_csv(
+            io.StringIO("\n".join(lines[start:])),
+            sep=separator,
+            header=None,
+            dtype=object,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=not bare,
+            quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
+            engine="python",  # The other one reads on past a stray quotation mark.
+        )
+    except (ValueError, csv.Error) as error:
+        remedy = (
+            f"put quotation marks around each cell that holds {separator!r}, a line "
+            "break or a quotation mark, and double the quotation marks inside it"
+        )
+        raise refusal(str(path), f"is not a regular table ({error})", remedy) from error
+    table = table.map(lambda cell: cell.strip() if isinstance(cell, str) else "")
+    if bare:
+        table = table.map(_unquoted)
+    table.index, table.columns = table.index + start + 1, pd.Index(table.iloc[0])
+    # Joining files repeats the header.
+    return table[(table != table.columns.to_numpy()).any(axis=1)]
+
+
+def _header(path: Path, lines: list[str]) -> tuple[int, str]:
+    """Find the first line with several cells, below any title, and its separator."""
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    for number, line in enumerate(lines):
+        cells = {s: sum(bool(c.strip(' "')) for c in line.split(s)) for s in separators}
+        separator = max(cells, key=cells.__getitem__)
+        if cells[separator] > 1 and not line.startswith("# "):
+            return number, separator
+    remedy = "give it a text and a label column, separated by commas or tabs"
+    raise refusal(str(path), "has no row with two columns", remedy)
+
+
+def _unquoted(cell: str) -> str:
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"').strip() if quoted else cell
