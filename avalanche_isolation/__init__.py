@@ -10,6 +10,7 @@ from avalanche_isolation._errors import IsolationError
 
 if TYPE_CHECKING:
     from avalanche_isolation.models import IsolatedModel
+    from avalanche_isolation.subnets import Objective
     from avalanche_isolation.training import (
         GRAPA,
         AdaptCL,
@@ -30,6 +31,7 @@ __all__ = [
     "GRAPAPlusPlugin",
     "IsolatedModel",
     "IsolationError",
+    "Objective",
     "RoutedAdaptCL",
     "RoutedAdaptCLPlugin",
 ]
@@ -38,7 +40,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "models" if name == "IsolatedModel" else "training"
+    home = {"IsolatedModel": "models", "Objective": "subnets"}.get(name, "training")
     return getattr(import_module(f"{__name__}.{home}"), name)
 
 

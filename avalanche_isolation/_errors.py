@@ -24,6 +24,11 @@ class IsolationError(ValueError):
         self.problems = tuple(problems)
         super().__init__(self.problems)  # Unpickling calls __init__ with these.
 
+    @classmethod
+    def of(cls, place: str, reason: str, remedy: str) -> IsolationError:
+        """Build the error for a single problem."""
+        return cls([Problem(place, reason, remedy)])
+
     def __str__(self) -> str:
         rows = [f"{p.place}: {p.reason}. Fix: {p.remedy}." for p in self.problems]
         if len(rows) == 1:
@@ -31,9 +36,7 @@ class IsolationError(ValueError):
         return "\n  ".join([f"{len(rows)} problems:", *rows])
 
 
-def refusal(place: str, reason: str, remedy: str) -> IsolationError:
-    """Build the error for a single problem."""
-    return IsolationError([Problem(place, reason, remedy)])
+refusal = IsolationError.of
 
 
 def raise_any(*groups: Iterable[Problem]) -> None:

@@ -1,7 +1,12 @@
 """Allocation policies: how many of the free weights a task keeps."""
 
 from avalanche_isolation.allocation.a2c import A2CAgent
-from avalanche_isolation.allocation.base import AllocationPolicy, FixedRate, LinearDecay
+from avalanche_isolation.allocation.base import (
+    AllocationPolicy,
+    FixedRate,
+    FrozenBase,
+    LinearDecay,
+)
 from avalanche_isolation.allocation.environment import PruningEnv
 from avalanche_isolation.allocation.gradual import GradualPruning
 from avalanche_isolation.allocation.searches import A2CSearch, Bisection, RandomSearch
@@ -12,6 +17,7 @@ __all__ = [
     "AllocationPolicy",
     "Bisection",
     "FixedRate",
+    "FrozenBase",
     "GradualPruning",
     "LinearDecay",
     "PruningEnv",

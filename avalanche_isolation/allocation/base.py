@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from avalanche_isolation._errors import check_count, check_number, raise_any
-from avalanche_isolation.subnets.layers import Gate, Layer
-from avalanche_isolation.subnets.policy import Policy
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.gates import Gate
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.policy import Policy
+from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.store.tasks import Sharing
 
 
 class AllocationPolicy(Policy):
@@ -21,6 +23,7 @@ class AllocationPolicy(Policy):
 
     retraining = 1 / 3
     needs_free_weights = True
+    sharing = Sharing()
 
     def choose(self, trial: Trial) -> float:
         """The share of each layer's free weights to prune by magnitude, in [0, 1].
@@ -40,6 +43,18 @@ class FromZero(Gate):
     def start(self, layers: Mapping[str, Layer]) -> None:
         for layer in layers.values():
             layer.parameter.zero_()
+
+
+class FrozenBase(AllocationPolicy):
+    """No weight is free: the network's own weights are a base that never changes.
+
+    The first task reuses them as any later one does. A task learns through its gate,
+    and through its own head, norms and biases.
+    """
+
+    retraining = 0.0
+    needs_free_weights = False
+    sharing = Sharing(base=True)
 
 
 class FixedRate(AllocationPolicy):

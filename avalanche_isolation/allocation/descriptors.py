@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.trial import Trial
 
 _SAMPLES = 256
 
@@ -17,7 +17,7 @@ def sample_complexity(inputs: Tensor) -> float:
 
     The effective rank is the exponential of the singular values' entropy.
     """
-    centred = (inputs - inputs.mean(0)).cpu().double()
+    centred = (inputs := inputs.cpu().double()) - inputs.mean(0)
     values = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
     if not values.sum() > 0:
         return 0.0
@@ -35,7 +35,16 @@ def separability(features: Tensor, y: Tensor) -> float:
 
 
 def describe(trial: Trial) -> tuple[float, float, float]:
-    """The number of classes (1 at a thousand), sample complexity and separability."""
-    inputs, features, y = trial.features(_SAMPLES)
+    """The number of classes (1 at a thousand), sample complexity and separability.
+
+    Separability is 0 under an objective that gives a sample no single class.
+    """
+    *numbers, targets = trial.features(_SAMPLES)
+    inputs, features = (each.nan_to_num(0, 0, 0) for each in numbers)
+    y = trial.objective.classes(targets)
     classes = min(math.log10(len(trial.classes)) / 3, 1.0)
-    return classes, sample_complexity(inputs), separability(features, y)
+    return (
+        classes,
+        sample_complexity(inputs),
+        0.0 if y is None else separability(features, y),
+    )

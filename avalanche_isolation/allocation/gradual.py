@@ -8,10 +8,11 @@ from torch import Tensor
 
 from avalanche_isolation._errors import check_count, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy
-from avalanche_isolation.allocation.tiny import TinyLayers
-from avalanche_isolation.subnets.layers import Gate, Layer, Step
-from avalanche_isolation.subnets.pruning import cubic, largest
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.allocation.private_layers import PrivateLayers
+from avalanche_isolation.subnets.active.gates import Gate, Step
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.pruning import cubic, largest
+from avalanche_isolation.subnets.active.trial import Trial
 
 # Parts of the time before the masks are fixed.
 _MEASURES_FROM, _PRUNES_FROM, _PRUNES_UNTIL = 0.05, 0.125, 0.8
@@ -43,11 +44,13 @@ class _PruningGate(Gate):
     def __init__(self, policy: GradualPruning, trial: Trial):
         super().__init__()
         self.policy, self.index, self.room = policy, trial.subnetwork, trial.room
-        self.chance = 1 - 1 / len(trial.classes)
+        self.chance = 1 - trial.objective.chance(len(trial.classes))
         usual = policy._share(self.index, _USUAL_ERROR)
         self.tiny = policy._tiny(trial, usual * self.room)
         others = self.tiny.others(trial.layers)
-        self.free = {name: int(layer.keep.sum()) for name, layer in others.items()}
+        self.free = {
+            name: int(layer.keep.count_nonzero()) for name, layer in others.items()
+        }
         self.errors: list[Tensor] = []
         self.targets: dict[str, int] | None = None
         self.steps = 0
@@ -106,7 +109,7 @@ class GradualPruning(AllocationPolicy):
 
     retraining = 1 / 9
     needs_free_weights = False
-    _tiny = TinyLayers
+    _tiny = PrivateLayers
     _spread = staticmethod(spread)
 
     def __init__(self, expected_tasks: int | None = None):

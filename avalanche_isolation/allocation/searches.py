@@ -14,9 +14,9 @@ from avalanche_isolation.allocation.a2c import A2CAgent
 from avalanche_isolation.allocation.base import AllocationPolicy
 from avalanche_isolation.allocation.descriptors import describe
 from avalanche_isolation.allocation.environment import ETA, PruningEnv
+from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.records import Probe
-from avalanche_isolation.subnets.trial import Trial
 
 _PROBE_EPOCHS = 0.25
 _HALVINGS = 6
@@ -72,7 +72,7 @@ class _Search(AllocationPolicy):
             return max(good, key=self._merit).rate
         best = max(env.probes, key=lambda probe: probe.accuracy)
         warnings.warn(
-            f"No pruning rate kept {self.min_retention:.0%} of the accuracy of "
+            f"No pruning rate kept {self.min_retention:.0%} of the score of "
             f"subnetwork {trial.subnetwork}. The most accurate, {best.rate:.2f}, kept "
             f"{env.retention(best.accuracy):.0%}. Raise the budget, if any.",
             stacklevel=2,

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from avalanche_isolation._errors import Problem, check_number, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy, FromZero
-from avalanche_isolation.subnets.layers import Gate, Layer
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.gates import Gate
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.trial import Trial
 
 
 class _Step(torch.autograd.Function):

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from avalanche_isolation._errors import check_number, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy
-from avalanche_isolation.subnets.layers import Gate, Layer, straight_through
-from avalanche_isolation.subnets.pruning import largest
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.gates import Gate
+from avalanche_isolation.subnets.active.layers import Layer, straight_through
+from avalanche_isolation.subnets.active.pruning import largest
+from avalanche_isolation.subnets.active.trial import Trial
 
 
 class _ScoreGate(Gate):

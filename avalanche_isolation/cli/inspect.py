@@ -13,6 +13,6 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="A saved model or strategy.")],
 ) -> None:
     """Show a saved model's tasks, capacity and reuse."""
-    from avalanche_isolation.subnets.storage import read_usage
+    from avalanche_isolation.subnets.io.snapshot import read_usage
 
     say(str(read_usage(user_path(file))))

@@ -5,23 +5,29 @@ from __future__ import annotations
 import math
 import operator
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from avalanche.benchmarks import CLExperience
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
-from avalanche_isolation._errors import raise_any, refusal
+from avalanche_isolation._errors import IsolationError, raise_any, refusal
 from avalanche_isolation.models import state
+from avalanche_isolation.models.dispatch import Dispatcher
 from avalanche_isolation.models.dynamic import hold_still, relabel
-from avalanche_isolation.subnets import storage
-from avalanche_isolation.subnets.core import Core
-from avalanche_isolation.subnets.export import export_routed, export_subnetwork
+from avalanche_isolation.routing import InputStatistics, Router
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.head_search import HeadPaths
+from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.io.export import export_routed, export_subnetwork
 from avalanche_isolation.subnets.layout import model_problems
-from avalanche_isolation.subnets.snapshot import bank_from_tree
-from avalanche_isolation.subnets.usage import Released, Usage, measure, released
+from avalanche_isolation.subnets.objectives import Objective, as_objective
+from avalanche_isolation.subnets.store.usage import Released, Usage, measure, released
 
 _NO_LABELS: Any = ...
 
@@ -32,133 +38,205 @@ class IsolatedModel(MultiTaskModule):
     A finished subnetwork runs on its own eval-mode copy, whatever this wrapper's mode.
     ``module`` itself is scratch space for the task in training.
 
-    :param module: Any network that maps a batch to logits.
-    :param head: The path of its output layer, such as ``"fc"``. By default it is the
-        last linear or convolutional layer that a batch passes.
-    :param router: Fit a router, so that samples need no task label.
+    :param module: Any network. Its inputs and outputs may be tensors, tuples or dicts.
+    :param head: The path of its output layer, such as ``"fc"``, or a list of paths. By
+        default it is found by running a batch.
+    :param router: Fit a router, so that samples need no task label. ``True`` takes the
+        built-in one, and a :class:`~avalanche_isolation.routing.Router` is your own.
+    :param objective: ``"classification"``, ``"multilabel"``, ``"regression"``,
+        ``"segmentation"``, or an :class:`~avalanche_isolation.subnets.Objective`.
     :raises IsolationError: With every reason why ``module`` cannot be isolated.
     """
 
     def __init__(
-        self, module: nn.Module, *, head: str | None = None, router: bool = True
+        self,
+        module: nn.Module,
+        *,
+        head: HeadPaths = None,
+        router: bool | Router = True,
+        objective: str | Objective = "classification",
     ):
         super().__init__()
         if isinstance(module, IsolatedModel):
             raise refusal("model", "it is isolated already", "use it as it is")
         raise_any(model_problems(module, head))
         self.module = module
-        self._core = Core(module, head, router, hold_still(module))
-        self._lacks_plugin = False
+        chosen = router if isinstance(router, Router) else InputStatistics()
+        # For this package's own strategies; it is no part of the public interface.
+        self.dispatcher = Dispatcher(
+            module,
+            head,
+            chosen if router else None,
+            as_objective(objective),
+            hold_still(module),
+        )
+        # Threads for which Avalanche has announced training, or labelled evaluation.
+        self._will_train: int | None = None
+        self._nested: int | None = None
+        self._will_label: int | None = None
 
-    def adaptation(self, experience: Any) -> None:
+    @property
+    def _auto_adapt(self) -> bool:
+        # Avalanche asks this only of a module inside another, just before it adapts it.
+        self._nested = threading.get_ident()
+        return True
+
+    @_auto_adapt.setter
+    def _auto_adapt(self, value: bool) -> None:
+        """Adapting changes nothing here, so it is always on."""
+
+    def adaptation(self, experience: CLExperience) -> None:
         """Change nothing: the plugin starts each task, and evaluation starts none."""
-        self._lacks_plugin = self.training  # Until the plugin says otherwise.
+        thread = threading.get_ident()
+        labelled = hasattr(experience, "task_labels") and self._nested == thread
+        self._will_train = thread if self.training else None
+        self._will_label, self._nested = thread if labelled else None, None
 
-    def forward(self, x: Tensor, task_labels: Any = _NO_LABELS) -> Any:
-        """Give each sample the logits of its subnetwork, indexed by class id.
+    def started(self) -> None:
+        """Called by the isolation plugin, which takes charge of the experience."""
+        self._will_train = self._will_label = None
+
+    def _lost_labels(self) -> IsolationError:
+        return refusal(
+            "model",
+            "it is inside another module, so Avalanche gives it no task labels",
+            "give the strategy the IsolatedModel itself; to route on purpose, call "
+            "model(x) or evaluate a stream without task labels",
+        )
+
+    def forward(self, x: Inputs, task_labels: Any = _NO_LABELS) -> Any:
+        """Give each sample the main output of its subnetwork, as one tensor.
 
         A label that names one subnetwork selects it. A missing label, or one that
-        several share, is routed among the candidates. Classes that a subnetwork
-        lacks get -10,000, which also pads a mixed batch.
+        several share, is routed among the candidates. Logits are indexed by class id.
+        Classes that a subnetwork lacks get -10,000, which also pads a mixed batch.
 
+        :param x: A tensor, or a tuple or dict of tensors.
         :param task_labels: One label, or a tensor with one for each sample. ``None``
-            gives Avalanche's dictionary of the logits for every label.
+            gives Avalanche's dictionary of the outputs for every label.
         """
-        core = self._core
-        if self._lacks_plugin and self.training:
+        dispatcher, thread = self.dispatcher, threading.get_ident()
+        context = dispatcher.context
+        if self._will_train == thread and self.training:
             remedy = "add one, such as GRAPAPlugin(), to the strategy's plugins"
             raise refusal("model", "no isolation plugin started this task", remedy)
+        if self._will_label == thread:
+            self._will_label = None
+            matters = len(dispatcher.finished.labels) > 1 and not self._one_network
+            if matters and task_labels is _NO_LABELS:
+                raise self._lost_labels()
         if task_labels is None:
             return self.forward_all_tasks(x)
         if task_labels is _NO_LABELS:
-            batch = core.batch
-            task_labels = batch[1] if batch is not None and batch[0] is x else None
-        return core.logits(x, task_labels, self.training)
+            task_labels = context.labels if context.x is x else None
+        answers = dispatcher.answers(x, task_labels, self.training)
+        if context.x is x and not context.answers:
+            context.answers = answers
+        return dispatcher.joined(answers)
 
-    def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
+    def forward_single_task(self, x: Inputs, task_label: int) -> Tensor:
         """The same as ``model(x, task_label)``."""
         return self.forward(x, task_label)
 
-    def forward_all_tasks(self, x: Tensor) -> dict[int, Tensor]:
+    def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
         """The same as ``model(x, None)``."""
-        draft = self._core.draft
-        labels = {*self._core.views.labels, *([] if draft is None else [draft.label])}
+        active, finished = self.dispatcher.active, self.dispatcher.finished
+        labels = {*finished.labels, *([] if active is None else [active.label])}
         return {label: self.forward(x, label) for label in sorted(labels)}
 
     @property
     def subnetworks(self) -> dict[int, int]:
         """The task label of each finished subnetwork, by id."""
-        return {i: s.label for i, s in self._core.bank.subnetworks.items()}
+        return {i: s.label for i, s in self.dispatcher.store.subnetworks.items()}
 
     @property
     def class_names(self) -> dict[int, dict[int, str]]:
         """The class names of each subnetwork whose benchmark gave them."""
-        subnetworks = self._core.bank.subnetworks.items()
+        subnetworks = self.dispatcher.store.subnetworks.items()
         return {i: dict(s.class_names) for i, s in subnetworks if s.class_names}
 
     @property
     def preprocessing(self) -> dict[str, Any]:
         """How the benchmark prepared the inputs, if it said."""
-        return dict(self._core.bank.preprocessing or {})
+        return dict(self.dispatcher.store.preprocessing or {})
+
+    @property
+    def objective(self) -> Objective:
+        """What the tasks are trained for."""
+        return self.dispatcher.objective
+
+    @property
+    def _one_network(self) -> bool:
+        return self.dispatcher.store.sharing.head
 
     @property
     def routes(self) -> bool:
         """Whether a router chooses among subnetworks when labels do not."""
-        return self._core.router and not self._core.bank.sharing.head
+        return self.dispatcher.router is not None and not self._one_network
 
     def _finished(self) -> list[int]:
-        bank = self._core.bank
-        if not bank.subnetworks:
+        among = list(self.dispatcher.store.subnetworks)
+        if not among:
             raise refusal("model", "it holds no task", "train an experience first")
-        return [max(bank.subnetworks)] if bank.sharing.head else list(bank.subnetworks)
+        return among[-1:] if self._one_network else among
 
-    def route(self, x: Tensor) -> Tensor:
+    def route(self, x: Inputs) -> Tensor:
         """The id of the subnetwork that ``model(x)`` uses for each sample."""
-        return self._core.choose(x, self._finished())
+        return self.dispatcher.choose(x, self._finished(), self.dispatcher.finished)
 
-    def route_scores(self, x: Tensor) -> Tensor:
+    def route_scores(self, x: Inputs) -> Tensor:
         """The router's log densities, up to a constant, as samples by subnetwork ids.
 
         The column of a forgotten subnetwork holds minus infinity.
         """
-        among = self._finished()
-        scores = self._core.scores(x, among)
-        by_id = scores.new_full((len(x), self._core.bank.next_id), -math.inf)
+        among, finished = self._finished(), self.dispatcher.finished
+        scores = self.dispatcher.scores(x, among, finished)
+        by_id = scores.new_full((batches.count(x), finished.store.next_id), -math.inf)
         by_id[:, among] = scores
         return by_id
 
     def usage(self) -> Usage:
         """What each task owns, reuses and holds privately, and the size in bytes."""
-        return measure(self._core.bank)
+        return measure(self.dispatcher.store)
 
     def ownership(self) -> dict[str, Tensor]:
-        """The id of each shared weight's owner, or -1 where it is free, by layer."""
-        return {n: owner.clone() for n, owner in self._core.bank.ledger.owners.items()}
+        """The id of each shared weight's owner, by layer.
+
+        It is -1 where a weight is free, and -2 in a base that no task changes.
+        """
+        return {n: o.clone() for n, o in self.dispatcher.store.ledger.owners.items()}
 
     def keep_ratios(self) -> dict[str, float]:
         """The share of each layer that the task in training sees, or else the last."""
-        core = self._core
-        if core.draft is not None:
-            return core.draft.keep_ratios()
-        return core.bank.keep_ratios(self._finished()[-1])
+        if self.dispatcher.active is not None:
+            return self.dispatcher.active.keep_ratios()
+        return self.dispatcher.store.keep_ratios(self._finished()[-1])
 
     def export(self, task: int | None = None) -> nn.Module:
         """A plain module that needs neither this package nor Avalanche.
 
         :param task: A subnetwork id, for a copy of the user's own class that holds
-            it alone. Without one, a :class:`torch.fx.GraphModule` that routes.
+            it alone. Without one, a :class:`torch.fx.GraphModule` that routes, and
+            is called as ``model(x)`` is.
         """
-        bank = self._core.bank
+        finished = self.dispatcher.finished
+        store = finished.store
         if task is None:
             among = self._finished()
             if len(among) > 1 and not self.routes:
                 remedy = f"name one of {among}, or train with router=True"
                 raise refusal("export", "the model has no router", remedy)
-            if len(among) > 1:
-                return export_routed(bank)
+            plain = (
+                not store.layout.calling.inputs and store.layout.calling.output is None
+            )
+            if len(among) > 1 or not plain:
+                device = next(self.module.parameters()).device
+                router = self.dispatcher.router
+                scorer = finished.scorer(router, among, device) if among[1:] else None
+                return export_routed(store, among, scorer, self.objective.padding)
             task = among[0]
         task = operator.index(task)
-        return relabel(export_subnetwork(bank, task), bank.get(task).label)
+        return relabel(export_subnetwork(store, task), store.get(task).label)
 
     def forget(self, task: int, *, dry_run: bool = False) -> Released:
         """Drop a subnetwork and free the weights that no other one uses.
@@ -169,58 +247,70 @@ class IsolatedModel(MultiTaskModule):
         :param task: A subnetwork id.
         :param dry_run: Only report what would happen.
         """
-        core, task = self._core, operator.index(task)
-        if core.draft is not None and not dry_run:
+        dispatcher, task = self.dispatcher, operator.index(task)
+        if dispatcher.active is not None and not dry_run:
             remedy = "forget between calls of train, once that experience is finished"
             raise refusal("forget", "an experience is in training", remedy)
-        before = core.bank
+        before = dispatcher.store
         after = before.without(task)
         if not dry_run:
-            core.bank = after
-            core.rest()
+            dispatcher.store = after
+            dispatcher.rest()
         return released(before, after, task)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the finished tasks to one safetensors file, atomically."""
-        if self._core.draft is not None:
+    def save(self, path: str | os.PathLike[str], *, free_weights: bool = True) -> None:
+        """Write the finished tasks to one safetensors file, atomically.
+
+        :param free_weights: ``False`` leaves out the weights that no task owns, for a
+            smaller file that gives the same answers. Loading draws them at random.
+        """
+        if self.dispatcher.active is not None:
             warnings.warn(
                 "The experience in training is not finished, so the file lacks it. "
                 "Save after train returns, or in a plugin's after_training.",
                 stacklevel=2,
             )
-        storage.write(path, state.model_tree(self._core))
+        files.write(path, state.model_tree(self.dispatcher, free_weights))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], module: nn.Module) -> IsolatedModel:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        module: nn.Module,
+        *,
+        router: Router | None = None,
+        objective: Objective | None = None,
+    ) -> IsolatedModel:
         """Open a file that :meth:`save` or ``strategy.save`` wrote, in eval mode.
 
         :param module: A fresh network of the same architecture; its head may have
             any width. The tasks take its device and floating-point type.
+        :param router: Your own router, if the tasks were trained with one.
+        :param objective: Your own objective, likewise.
         :raises IsolationError: If the file is damaged, newer or of another
             architecture. ``module`` is then untouched.
         """
-        tree = storage.read(path)
-        bank = bank_from_tree(tree["model"], module, os.fspath(path))
-        hold_still(bank.skeleton)
-        for name, parameter in module.named_parameters():
-            parameter.requires_grad_(name not in bank.layout.frozen)
-        model = cls(module, head=bank.layout.head)
-        state.adopt(model._core, bank, tree["router"])
+        given = objective and as_objective(objective)
+        loaded = state.from_tree(
+            files.read(path), module, router, given, os.fspath(path)
+        )
+        model = cls(module)
+        state.adopt(model.dispatcher, loaded)
         return model.eval()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        core = self._core
+        dispatcher = self.dispatcher
         with torch.no_grad():
-            bank = core.bank.converted(fn)
-        if bank is not core.bank:
-            core.draft, core.bank = None, bank
+            store = dispatcher.store.converted(fn)
+        if store is not dispatcher.store:
+            dispatcher.active, dispatcher.store = None, store
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: Any, prefix: str, keep_vars: bool
     ) -> None:
-        destination.update(state.flat_state(self._core, prefix))
+        destination.update(state.flat_state(self.dispatcher, prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        state.load_flat_state(self._core, state_dict, prefix)
+        state.load_flat_state(self.dispatcher, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)

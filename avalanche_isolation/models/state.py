@@ -10,63 +10,114 @@ import torch
 from torch import Tensor
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.subnets import storage
-from avalanche_isolation.subnets.bank import Bank
-from avalanche_isolation.subnets.core import Core
+from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.models.dynamic import hold_still
+from avalanche_isolation.routing import InputStatistics, Router
+from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.io.snapshot import store_from_tree, store_tree
 from avalanche_isolation.subnets.modules import named_tensors
-from avalanche_isolation.subnets.snapshot import bank_from_tree, bank_tree
-from avalanche_isolation.subnets.usage import measure
+from avalanche_isolation.subnets.objectives import (
+    Objective,
+    describe_objective,
+    stored_objective,
+)
+from avalanche_isolation.subnets.store.tasks import TaskStore
+from avalanche_isolation.subnets.store.usage import measure
 
 _PREFIX = "isolation."
 _HEADER = "header"
 
+#: What a file gives a model: its tasks, its router and its objective.
+Loaded = tuple[TaskStore, Router | None, Objective]
 
-def model_tree(core: Core) -> dict[str, Any]:
+
+def _tree(dispatcher: Dispatcher, free_weights: bool = True) -> dict[str, Any]:
+    return {
+        "model": store_tree(dispatcher.store, free_weights),
+        "router": dispatcher.router and type(dispatcher.router).__name__,
+        "objective": describe_objective(dispatcher.objective),
+    }
+
+
+def model_tree(dispatcher: Dispatcher, free_weights: bool = True) -> dict[str, Any]:
     """The finished tasks, with their usage for readers that have no network."""
-    bank = core.bank
-    usage = measure(bank).to_dict()
-    return {"model": bank_tree(bank), "router": core.router, "usage": usage}
+    usage = measure(dispatcher.store).to_dict()
+    return _tree(dispatcher, free_weights) | {"usage": usage}
 
 
-def adopt(core: Core, bank: Bank, router: bool) -> None:
-    """Make a loaded bank the model's own."""
-    for name, parameter in core.module.named_parameters():
-        parameter.requires_grad_(name not in bank.layout.frozen)
-    core.draft, core.untouched = None, False
-    core.head, core.router, core.bank = bank.layout.head, router, bank
+def from_tree(
+    tree: Mapping[str, Any],
+    module: torch.nn.Module,
+    router: Router | None,
+    objective: Objective | None,
+    place: str,
+) -> Loaded:
+    """Rebuild what :func:`model_tree` gave, without changing ``module``.
+
+    :param router: A user's own is needed again if the tasks were trained with it, and
+        so is ``objective``.
+    """
+    if "model" not in tree:
+        reason = "it holds a baseline's checkpoint, and no isolated model"
+        raise refusal(place, reason, "open it with that baseline's restore")
+    router = router or InputStatistics()
+    if tree["router"] not in (None, type(router).__name__):
+        reason = f"it was trained with the router {tree['router']}"
+        raise refusal(place, reason, "give that as router=")
+    objective = stored_objective(tree["objective"], objective, place)
+    store = store_from_tree(tree["model"], module, place)
+    hold_still(store.skeleton)
+    return store, router if tree["router"] else None, objective
 
 
-def flat_state(core: Core, prefix: str) -> dict[str, Tensor]:
+def adopt(dispatcher: Dispatcher, loaded: Loaded) -> None:
+    """Make loaded tasks the model's own."""
+    for name, parameter in dispatcher.module.named_parameters():
+        parameter.requires_grad_(name not in loaded[0].layout.frozen)
+    dispatcher.active, dispatcher.untouched = None, False
+    dispatcher.store, dispatcher.router, dispatcher.objective = loaded
+
+
+def load_into(dispatcher: Dispatcher, tree: Mapping[str, Any], place: str) -> Loaded:
+    """Like :func:`from_tree`, for a model that was built as the stored one was."""
+    built_in = tree.get("objective", {}).get("options") is not None
+    objective = None if built_in else dispatcher.objective
+    return from_tree(tree, dispatcher.module, dispatcher.router, objective, place)
+
+
+def flat_state(dispatcher: Dispatcher, prefix: str) -> dict[str, Tensor]:
     """The entries that a ``state_dict`` has beside those of the scratch module."""
-    tree = {"model": bank_tree(core.bank), "router": core.router}
-    if core.draft is not None:  # Early stopping rolls back to such a state.
-        layers = core.draft.layers.items()
-        tree["draft"] = {
-            "index": core.draft.index,
-            "masks": {name: (layer.reuse, layer.keep) for name, layer in layers},
-            "gates": core.draft.gates.state_dict(),
+    tree = _tree(dispatcher)
+    if (task := dispatcher.active) is not None:  # Early stopping rolls back to this.
+        tree["active"] = {
+            "index": task.index,
+            "masks": {name: (a.reuse, a.keep) for name, a in task.layers.items()},
+            "gates": task.gates.state_dict(),
         }
-    header, tensors = storage.flatten(tree)
+    header, tensors = files.flatten(tree)
     text = bytearray(json.dumps(header).encode())
     tensors[_HEADER] = torch.frombuffer(text, dtype=torch.uint8)
     return {prefix + _PREFIX + key: tensor for key, tensor in tensors.items()}
 
 
-def _roll_back(core: Core, saved: Mapping[str, Any] | None) -> bool:
+def _roll_back(dispatcher: Dispatcher, saved: Mapping[str, Any] | None) -> bool:
     """Restore the masks and gates of the task in training, if ``saved`` is of it."""
-    draft = core.draft
-    if draft is None or saved is None or saved["index"] != draft.index:
+    task = dispatcher.active
+    if task is None or saved is None or saved["index"] != task.index:
         return False
-    if saved["gates"].keys() == draft.gates.state_dict().keys():
-        draft.gates.load_state_dict(saved["gates"])
+    if saved["gates"].keys() == task.gates.state_dict().keys():
+        task.gates.load_state_dict(saved["gates"])
         for name, (reuse, keep) in saved["masks"].items():
-            layer = draft.layers[name]
-            layer.set_reuse(reuse.to(layer.reuse), layer.factors)
+            layer = task.layers[name]
+            if not torch.equal(reuse := reuse.to(layer.reuse), layer.reuse):
+                layer.set_reuse(reuse, layer.factors)
             layer.set_keep(keep.to(layer.keep))
     return True
 
 
-def load_flat_state(core: Core, state: dict[str, Tensor], prefix: str) -> None:
+def load_flat_state(
+    dispatcher: Dispatcher, state: dict[str, Tensor], prefix: str
+) -> None:
     """Take our entries out of ``state``, and fit the rest to the scratch module."""
     start, place = prefix + _PREFIX, "state_dict"
     ours = {k[len(start) :]: state.pop(k) for k in list(state) if k.startswith(start)}
@@ -74,11 +125,11 @@ def load_flat_state(core: Core, state: dict[str, Tensor], prefix: str) -> None:
         remedy = "load a plain network's weights into it before wrapping it"
         raise refusal(place, "it is not the state of an IsolatedModel", remedy)
     header = json.loads(ours[_HEADER].cpu().numpy().tobytes())
-    tree = storage.unflatten(header, ours, place)
-    if not _roll_back(core, tree.get("draft")):
-        adopt(core, bank_from_tree(tree["model"], core.module, place), tree["router"])
+    tree = files.unflatten(header, ours, place)
+    if not _roll_back(dispatcher, tree.get("active")):
+        adopt(dispatcher, load_into(dispatcher, tree, place))
     # The scratch head has the width of the task trained last, which nothing needs.
-    for name, own in named_tensors(core.module).items():
+    for name, own in named_tensors(dispatcher.module).items():
         key = f"{prefix}module.{name}"
         if key in state and state[key].shape != own.shape:
             state[key] = own.detach()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from avalanche_isolation._errors import check_number, raise_any
-from avalanche_isolation.subnets.layers import Layer
-from avalanche_isolation.subnets.policy import Policy
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.policy import Policy
+from avalanche_isolation.subnets.active.trial import Trial
 
 
 def all_frozen(trial: Trial) -> dict[str, Tensor]:
@@ -20,14 +20,16 @@ def all_frozen(trial: Trial) -> dict[str, Tensor]:
 
 def sum_by_owner(layer: Layer, values: Tensor, owners: int) -> Tensor:
     """Add up ``values`` over the entries of each of the ids below ``owners``."""
-    bins, values = layer.owner.flatten().cpu().long() + 1, values.flatten().cpu()
-    return torch.bincount(bins, values.double(), owners + 1)[1:]
+    wide = torch.float64 if values.device.type == "cpu" else torch.float32
+    sums = values.new_zeros(owners + 1, dtype=wide)
+    bins = (layer.owner.flatten().int() + 1).clamp_(min=0)
+    return sums.index_add_(0, bins, values.flatten().to(wide))[1:]
 
 
 def spread_by_owner(layer: Layer, values: Tensor) -> Tensor:
     """Give each entry the value of its owner, and free entries zero."""
     padded = torch.cat([values.new_zeros(1), values]).to(layer.owner.device)
-    return padded[layer.owner.long() + 1]
+    return padded[(layer.owner.int() + 1).clamp_(min=0)]
 
 
 class ReusePolicy(Policy):

@@ -15,8 +15,10 @@ from avalanche_isolation.reuse.base import (
     spread_by_owner,
     sum_by_owner,
 )
-from avalanche_isolation.subnets.layers import Gate, Layer
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.gates import Gate
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.batches import select
 
 _SCORE_BATCHES = 30
 _FISHER_SAMPLES = 30
@@ -30,7 +32,8 @@ def _block_scores(trial: Trial) -> dict[str, Tensor]:
     the sum of w * dL/dw over it. The scores descend that, through a Gumbel-softmax.
     """
     layers, owners = trial.layers, trial.subnetwork
-    logits = torch.zeros(len(layers), owners, 2, requires_grad=True)
+    device = next(iter(layers.values())).values.device
+    logits = torch.zeros(len(layers), owners, 2, device=device, requires_grad=True)
     optimizer = torch.optim.Adam([logits], lr=0.1)
     for batch in itertools.islice(trial.batches(), _SCORE_BATCHES):
         gradients = trial.gradients([batch])
@@ -49,7 +52,9 @@ def _block_scores(trial: Trial) -> dict[str, Tensor]:
 def _fisher(trial: Trial) -> dict[str, Tensor]:
     """The sum of squared gradients of single samples."""
     rows = (
-        (x[None], y[None]) for b in trial.batches() for x, y in zip(*b, strict=True)
+        (select(x, slice(i, i + 1)), y[i : i + 1])
+        for x, y in trial.batches()
+        for i in range(len(y))
     )
     fisher = {name: torch.zeros_like(a.values) for name, a in trial.layers.items()}
     for row in itertools.islice(rows, _FISHER_SAMPLES):

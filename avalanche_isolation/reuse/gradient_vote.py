@@ -16,9 +16,9 @@ from avalanche_isolation.reuse.base import (
     spread_by_owner,
     sum_by_owner,
 )
-from avalanche_isolation.subnets.layers import Layer
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.records import Vote
-from avalanche_isolation.subnets.trial import Trial
 
 
 class GradientVote(ReusePolicy):
@@ -47,7 +47,10 @@ class GradientVote(ReusePolicy):
         )
 
     def _cosines(self, layer: Layer, gradient: Tensor, owners: int) -> Tensor:
-        old, new = self._stored_for(layer).cpu().double(), gradient.cpu().double()
+        # At their own scale, the squares of tiny gradients do not underflow.
+        old, new = (
+            g.float() / g.abs().max() for g in (self._stored_for(layer), gradient)
+        )
         dot, old_size, new_size = (
             sum_by_owner(layer, a * b, owners)
             for a, b in ((old, new), (old, old), (new, new))
@@ -72,7 +75,7 @@ class GradientVote(ReusePolicy):
         trial.fit(self.epochs, watch)
         masks = {}
         for name, layer in trial.layers.items():
-            cosines = torch.stack(history[name], 1)
+            cosines = torch.stack(history[name], 1).cpu()
             reused = (cosines > 0).sum(1) > self.epochs / 2
             masks[name] = spread_by_owner(layer, reused)
             trial.record.votes += [
@@ -84,7 +87,7 @@ class GradientVote(ReusePolicy):
     def finish(self, trial: Trial) -> None:
         gradients = trial.gradients()
         self._stored = {
-            name: torch.where(a.keep & a.free, gradients[name], self._stored_for(a))
+            name: gradients.pop(name).where(a.keep & a.free, self._stored_for(a))
             for name, a in trial.layers.items()
         }
 

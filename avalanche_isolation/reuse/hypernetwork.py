@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation.reuse.base import ReuseAll
-from avalanche_isolation.subnets.layers import Gate, Layer, scale_of
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.gates import Gate
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.devices import full_precision
+from avalanche_isolation.subnets.weights import Factors
 
 _RANK = 7
 _WIDTH = 32
@@ -34,35 +37,21 @@ class _Hypernetwork(Gate):
         self.register_buffer("offset", torch.eye(_RANK, 1) * _OPEN)
         self.to(next(iter(layers.values())).values.flatten())
         self.optimizer = torch.optim.Adam(self.parameters(), lr=3e-3)
-        self._factors: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def _generate(self) -> dict[str, tuple[Tensor, Tensor]]:
+    def task_weights(self) -> dict[str, Factors]:
         factors = {}
-        with torch.autocast(self.tokens.device.type, enabled=False):
+        with full_precision(self.tokens.device):
             codes = self.encoder(self.tokens)[0].split(_RANK)
             for (name, rows), code, decoder in zip(
                 self.rows.items(), codes, self.decoders, strict=True
             ):
                 both = 0.3 * decoder(code) + self.get_buffer("offset")
-                factors[name] = both[:, :rows].T, both[:, rows:]
+                factors[name] = Factors(both[:, :rows].T, both[:, rows:])
         return factors
 
-    def forward(
-        self, layer: Layer, reused: Tensor, keep: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        if layer.name not in self.rows:
-            return reused, keep
-        if layer.name not in self._factors:  # One generation serves one pass.
-            self._factors = self._generate()
-        return reused * scale_of(self._factors.pop(layer.name), reused), keep
-
     def penalty(self) -> Tensor:
-        gates = [torch.sigmoid(u @ v).mean() for u, v in self._generate().values()]
+        gates = [torch.sigmoid(f.u @ f.v).mean() for f in self.task_weights().values()]
         return _SPARSITY * torch.stack(gates).sum()
-
-    def settle(self, layers: Mapping[str, Layer]) -> None:
-        for name, (u, v) in self._generate().items():
-            layers[name].set_reuse(layers[name].reuse, (u.contiguous(), v.contiguous()))
 
 
 class GeneratedGates(ReuseAll):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation.reuse.base import ReuseAll
-from avalanche_isolation.subnets.layers import Gate, Layer, Step, straight_through
-from avalanche_isolation.subnets.trial import Trial
+from avalanche_isolation.subnets.active.gates import Gate, Step
+from avalanche_isolation.subnets.active.layers import Layer, straight_through
+from avalanche_isolation.subnets.active.trial import Trial
 
 # Scores start within 1 of the boundary. Their peak learning rate is this over the root
 # of the number of steps, so that noise moves them equally far in a run of any length.

@@ -1,19 +1,39 @@
-"""The mechanism: the ledger, subnetworks, routing and what a policy works with."""
+"""The mechanism: what a method, an objective or a kind of task weights is made of."""
 
-from avalanche_isolation.subnets.layers import Gate, Layer, Step
+from avalanche_isolation.subnets.active.gates import Gate, Step
+from avalanche_isolation.subnets.active.layers import Layer, straight_through
+from avalanche_isolation.subnets.active.pruning import largest
+from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.objectives import (
+    Classification,
+    MultiLabel,
+    Objective,
+    Regression,
+    Segmentation,
+)
 from avalanche_isolation.subnets.records import Probe, TaskRecord, Vote
-from avalanche_isolation.subnets.trial import Trial
-from avalanche_isolation.subnets.usage import Released, TaskUsage, Usage
+from avalanche_isolation.subnets.store.usage import Released, TaskUsage, Usage
+from avalanche_isolation.subnets.weights import LowRank, Mask, TaskWeights
 
 __all__ = [
+    "Classification",
     "Gate",
     "Layer",
+    "LowRank",
+    "Mask",
+    "MultiLabel",
+    "Objective",
     "Probe",
+    "Regression",
     "Released",
+    "Segmentation",
     "Step",
     "TaskRecord",
     "TaskUsage",
+    "TaskWeights",
     "Trial",
     "Usage",
     "Vote",
+    "largest",
+    "straight_through",
 ]

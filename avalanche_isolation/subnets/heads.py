@@ -2,59 +2,150 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+
+from avalanche_isolation.subnets.batches import Calling
+from avalanche_isolation.subnets.modules import named_tensors, set_tensor
 
 #: The logit of a class that a task lacks. It is finite in half precision.
 ABSENT = -1e4
 
-HEAD_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_WIDTH_ATTRIBUTES = ("out_features", "out_channels", "num_features")
 
 
-def head_width(head: nn.Module) -> int:
-    """The number of logits that ``head`` gives."""
-    return getattr(head, _width_attribute(head))
+@dataclass(frozen=True)
+class Head:
+    """The part of a network that has a slice for each output.
+
+    :param paths: Its modules. The first one receives the features.
+    :param width: The number of outputs that the user built it with.
+    :param axes: The tensors that are resized for each task, each with the axis that
+        runs over the outputs. Without any, the head keeps its width.
+    :param by_bias: Whether its biases can silence the classes that a task lacks.
+    :param direct: Whether the network returns this layer's output as it is.
+    """
+
+    paths: tuple[str, ...] = ()
+    width: int = 0
+    axes: Mapping[str, int] = field(default_factory=dict)
+    by_bias: bool = False
+    direct: bool = False
+
+    def holds(self, name: str) -> bool:
+        """Whether the tensor ``name`` is a part of the head."""
+        return name in self.axes or any(name.startswith(f"{p}.") for p in self.paths)
+
+    def width_for(self, outputs: Sequence[int]) -> int:
+        """The head's width in a task with these outputs."""
+        return max(outputs) + 1 if self.axes else self.width
+
+    def resize(self, module: nn.Module, width: int, like: Mapping[str, Tensor]) -> None:
+        """Give the head new tensors with ``width`` outputs, freshly initialised.
+
+        :param like: The head's initial tensors, for layers that are not PyTorch's own.
+        """
+        for name, axis in self.axes.items():
+            shape = list(like[name].shape)
+            shape[axis] = width
+            set_tensor(module, name, like[name].new_empty(shape))
+        self.note_width(module, width)
+        tensors, others = named_tensors(module), dict(self.axes)
+        for path in self.paths:
+            layer: Any = module.get_submodule(path)
+            if isinstance(layer, PLAIN_LAYERS) and "weight" in layer._parameters:
+                layer.reset_parameters()
+                for name in "weight", "bias":
+                    others.pop(f"{path}.{name}".lstrip("."), None)
+        for name, axis in others.items():
+            tensors[name].detach().copy_(_drawn_like(like[name], axis, width))
+
+    def note_width(self, module: nn.Module, width: int) -> None:
+        """Update attributes such as ``out_features``."""
+        for path in self.paths if self.axes else ():
+            layer = module.get_submodule(path)
+            for attribute in vars(layer).keys() & _WIDTH_ATTRIBUTES:
+                setattr(layer, attribute, width)
+
+    def silenced_biases(self, module: nn.Module, absent: Tensor) -> dict[str, Tensor]:
+        """Each layer's bias, or zeros, with :data:`ABSENT` where ``absent`` is true."""
+        biases = {}
+        for path in self.paths if self.by_bias else ():
+            layer: Any = module.get_submodule(path)
+            zero = next(layer.parameters()).new_zeros(())
+            bias = zero if layer.bias is None else layer.bias
+            biases[f"{path}.bias".lstrip(".")] = torch.where(absent, ABSENT, bias)
+        return biases
+
+    def silence(self, module: nn.Module, absent: Tensor, calling: Calling) -> None:
+        """Make a finished copy give :data:`ABSENT` for the classes that it lacks."""
+        for name, bias in self.silenced_biases(module, absent).items():
+            path, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(path), attribute, nn.Parameter(bias.detach()))
+        if not (self.by_bias and self.direct):
+            module.register_buffer("absent_classes", absent, persistent=False)
+            module.register_forward_hook(_silencing_hook(calling))
+
+    def stored(self, name: str, tensor: Tensor, outputs: Sequence[int]) -> Tensor:
+        """A head's tensor without the slices that its bias makes irrelevant."""
+        return tensor[list(outputs)] if self.by_bias and name in self.axes else tensor
+
+    def restored(self, name: str, tensor: Tensor, outputs: Sequence[int]) -> Tensor:
+        """Undo :meth:`stored`, with zeros for the missing slices."""
+        if not (self.by_bias and name in self.axes):
+            return tensor
+        spread = tensor.new_zeros(max(outputs) + 1, *tensor.shape[1:])
+        spread[list(outputs)] = tensor
+        return spread
 
 
-def _width_attribute(head: nn.Module) -> str:
-    return "out_features" if isinstance(head, nn.Linear) else "out_channels"
+def _drawn_like(initial: Tensor, axis: int, width: int) -> Tensor:
+    """Draw a matrix at the scale of ``initial``, or repeat its gains and biases."""
+    places = torch.arange(width, device=initial.device) % initial.shape[axis]
+    repeated = initial.detach().index_select(axis, places)
+    if repeated.numel() == width:
+        return repeated
+    return torch.randn_like(repeated) * initial.detach().square().mean().sqrt()
 
 
-def resize_head(head: Any, width: int) -> None:
-    """Give ``head`` new, freshly initialised parameters with ``width`` rows."""
-    for name, old in list(head.named_parameters(recurse=False)):
-        setattr(head, name, nn.Parameter(old.new_empty(width, *old.shape[1:])))
-    setattr(head, _width_attribute(head), width)
-    head.reset_parameters()
+def _silencing_hook(calling: Calling) -> fx.GraphModule:
+    """A forward hook made of torch operations, so that exports need nothing of ours."""
+    graph = fx.Graph()
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    names = "module", "inputs", "output"
+    module, _, output = (fx.Proxy(graph.placeholder(name), tracer) for name in names)
+    logits, absent = calling.main_output(output).transpose(1, -1), module.absent_classes
+    if calling.output is None:
+        graph.output(logits.masked_fill(absent, ABSENT).transpose(1, -1).node)
+    else:  # In place, which works inside a tuple or any other object.
+        logits.masked_fill_(absent, ABSENT)
+        graph.output(None)
+    return fx.GraphModule(nn.Module(), graph, "SilenceAbsentClasses")
 
 
-def masked_bias(head: Any, classes: Sequence[int]) -> Tensor:
-    """The head's bias, or zeros, with :data:`ABSENT` outside ``classes``."""
-    like = next(head.parameters())
-    present = torch.zeros(head_width(head), dtype=torch.bool, device=like.device)
-    present[list(classes)] = True
-    bias = like.new_zeros(()) if head.bias is None else head.bias
-    return torch.where(present, bias, ABSENT)
+def absent_mask(outputs: Sequence[int], width: int, like: Tensor) -> Tensor | None:
+    """Mark the head's outputs that a task lacks, if there are any."""
+    if len(outputs) == width:
+        return None
+    absent = torch.ones(width, dtype=torch.bool)
+    absent[list(outputs)] = False
+    return absent.to(like.device)
 
 
-def spread_rows(rows: Tensor, classes: Sequence[int]) -> Tensor:
-    """Put each class's row at its id, with zeros between."""
-    spread = rows.new_zeros(max(classes) + 1, *rows.shape[1:])
-    spread[list(classes)] = rows
-    return spread
+def width_of(output: Tensor) -> int:
+    """The number of outputs for each sample, or for each pixel."""
+    return output.shape[1] if output.dim() > 1 else 1
 
 
-def mask_head(head: Any, classes: Sequence[int] | None, rows: int | None) -> None:
-    """Finish the head of a copy: record its ``rows`` and silence absent classes."""
-    if rows is not None:
-        setattr(head, _width_attribute(head), rows)
-    if classes is not None and len(classes) < head_width(head):
-        head.bias = nn.Parameter(masked_bias(head, classes).detach())
-
-
-def pad_logits(logits: Tensor, width: int) -> Tensor:
-    """Widen ``logits`` with absent classes."""
-    return nn.functional.pad(logits, (0, width - logits.shape[1]), value=ABSENT)
+def pad_outputs(output: Tensor, width: int, value: float = ABSENT) -> Tensor:
+    """Widen ``output`` to at least ``width``, by default with absent classes."""
+    if width <= width_of(output):
+        return output
+    output = output[:, None] if output.dim() == 1 else output
+    padding = (0, 0) * (output.dim() - 2) + (0, width - output.shape[1])
+    return nn.functional.pad(output, padding, value=value)

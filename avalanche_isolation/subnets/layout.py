@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +9,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
-from avalanche_isolation._errors import Problem, raise_any
-from avalanche_isolation.subnets.heads import HEAD_TYPES
-from avalanche_isolation.subnets.modules import clone, named_tensors
+from avalanche_isolation._errors import Problem
+from avalanche_isolation.subnets.batches import Calling
+from avalanche_isolation.subnets.head_search import HeadPaths, head_problems
+from avalanche_isolation.subnets.heads import Head
+from avalanche_isolation.subnets.modules import clone, named_tensors, slots
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _MATRIX_LAYERS = (
@@ -36,40 +37,32 @@ class Layout:
     """The role of each tensor, by its first name in the module.
 
     :param shared: Weight matrices, whose entries the ledger hands out.
-    :param private: Buffers and other parameters, which each task has for itself.
+    :param private: The head, buffers and other parameters: each task has its own.
     :param frozen: Parameters that the user froze, the same for every task.
-    :param head: The path of the output layer.
-    :param resized: The head's tensors, if each task gets its own, of its own width.
-    :param arguments: What ``forward`` takes after the input.
     """
 
     shared: tuple[str, ...]
     private: tuple[str, ...]
     frozen: tuple[str, ...]
-    head: str
-    resized: tuple[str, ...]
-    arguments: tuple[int, ...] = ()
+    head: Head
+    calling: Calling
 
 
-def slots(module: nn.Module) -> dict[str, list[str]]:
-    """Every place that holds each tensor; tied weights have several."""
-    names = {id(tensor): name for name, tensor in named_tensors(module).items()}
-    places: dict[str, list[str]] = {name: [] for name in names.values()}
-    for path, part in module.named_modules():
-        for attribute, tensor in [*part._parameters.items(), *part._buffers.items()]:
-            if tensor is not None:
-                places[names[id(tensor)]].append(f"{path}.{attribute}".lstrip("."))
-    return places
-
-
-def _is_matrix(module: nn.Module, place: str) -> bool:
-    path, _, attribute = place.rpartition(".")
+def layer_of(module: nn.Module, name: str) -> nn.Module:
+    """The layer that computes with the tensor ``name``."""
+    path = name.rpartition(".")[0]
     layer = module.get_submodule(path)
     if isinstance(layer, ParametrizationList):
-        layer = module.get_submodule(".".join(path.split(".")[:-2]))
+        return module.get_submodule(".".join(path.split(".")[:-2]))
+    return layer
+
+
+def _is_matrix(module: nn.Module, place: str, head: Head) -> bool:
+    layer, attribute = layer_of(module, place), place.rpartition(".")[2]
     gain = attribute.endswith("_g") or attribute == "original0"  # Of weight norm.
+    linear = type(layer).__name__ == "Conv1D"  # The linear layer of GPT-2.
     return (
-        isinstance(layer, _MATRIX_LAYERS)
+        (isinstance(layer, _MATRIX_LAYERS) or linear or head.holds(place))
         and module.get_parameter(place).dim() > 1
         and not (gain or attribute.startswith("bias"))
     )
@@ -95,22 +88,7 @@ def _layer_problems(path: str, part: nn.Module) -> list[Problem]:
     return found
 
 
-def _head_problems(candidates: list[str], head: str | None) -> list[Problem]:
-    if not candidates:
-        reason = "it has no linear or convolutional layer to serve as the head"
-        return [Problem("model", reason, "end the network in an nn.Linear")]
-    if head is None or head in candidates:
-        return []
-    nearest = difflib.get_close_matches(str(head), candidates, 1) or candidates[-1:]
-    reason = f"{head!r} names no linear or convolutional layer of the model"
-    return [Problem("head", reason, f"name the output layer, such as {nearest[0]!r}")]
-
-
-def _head_candidates(module: nn.Module) -> list[str]:
-    return [path for path, m in module.named_modules() if isinstance(m, HEAD_TYPES)]
-
-
-def model_problems(module: object, head: str | None) -> list[Problem]:
+def model_problems(module: object, head: HeadPaths) -> list[Problem]:
     """Everything about the module's structure that prevents isolation."""
     if not isinstance(module, nn.Module):
         reason = f"{type(module).__name__} is not a network"
@@ -120,7 +98,7 @@ def model_problems(module: object, head: str | None) -> list[Problem]:
         for path, part in module.named_modules()
         for problem in _layer_problems(path or "model", part)
     ]
-    found += _head_problems(_head_candidates(module), head)
+    found += head_problems(module, head)
     if found:
         return found
     try:
@@ -128,50 +106,21 @@ def model_problems(module: object, head: str | None) -> list[Problem]:
     except Exception as error:
         remedy = "remove the attribute that copy.deepcopy refuses"
         found.append(Problem("model", f"it cannot be copied ({error})", remedy))
-    if not _roles(module, head, shared_head=False).shared:
-        reason = "it has no trainable weight matrix to share, apart from the head"
-        found.append(Problem("model", reason, "add or unfreeze a hidden layer"))
     return found
 
 
-def _roles(
-    module: nn.Module,
-    head: str | None,
-    shared_head: bool,
-    arguments: tuple[int, ...] = (),
+def analyse(
+    module: nn.Module, head: Head, calling: Calling, *, shared_head: bool = False
 ) -> Layout:
-    head = _head_candidates(module)[-1] if head is None else head
+    """Give each tensor its role. A head that is tied to another layer is shared."""
     places, parameters = slots(module), dict(module.named_parameters())
     frozen = tuple(name for name, p in parameters.items() if not p.requires_grad)
-    own = [
-        f"{head}.{name}".lstrip(".")
-        for name, _ in module.get_submodule(head).named_parameters()
-    ]
-    # A tied, frozen or reparametrised head keeps its shape and its ties.
-    plain = f"{head}.weight".lstrip(".") in own and all(
-        places.get(name) == [name] and name not in frozen for name in own
-    )
-    resized = tuple(own) if plain and not shared_head else ()
     shared = tuple(
         name
         for name in parameters
-        if name not in frozen + resized
-        and any(_is_matrix(module, place) for place in places[name])
+        if name not in frozen
+        and (shared_head or not all(map(head.holds, places[name])))
+        and any(_is_matrix(module, place, head) for place in places[name])
     )
     private = tuple(name for name in places if name not in shared + frozen)
-    return Layout(shared, private, frozen, head, resized, arguments)
-
-
-def analyse(
-    module: nn.Module,
-    head: str | None = None,
-    *,
-    shared_head: bool = False,
-    arguments: tuple[int, ...] = (),
-) -> Layout:
-    """Give each tensor its role. Without ``head``, the last candidate is taken.
-
-    :raises IsolationError: With every problem, if the module cannot be isolated.
-    """
-    raise_any(model_problems(module, head))
-    return _roles(module, head, shared_head, arguments)
+    return Layout(shared, private, frozen, head, calling)

@@ -16,6 +16,17 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def slots(module: nn.Module) -> dict[str, list[str]]:
+    """Every place that holds each tensor; tied weights have several."""
+    names = {id(tensor): name for name, tensor in named_tensors(module).items()}
+    places: dict[str, list[str]] = {name: [] for name in names.values()}
+    for path, part in module.named_modules():
+        for attribute, tensor in [*part._parameters.items(), *part._buffers.items()]:
+            if tensor is not None:
+                places[names[id(tensor)]].append(f"{path}.{attribute}".lstrip("."))
+    return places
+
+
 def clone(module: nn.Module, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
     """Deep-copy ``module``, with ``tensors`` in the places of those so named.
 
@@ -32,9 +43,19 @@ def clone(module: nn.Module, tensors: Mapping[str, Tensor] | None = None) -> nn.
     for name, tensor in (tensors or {}).items():
         old = present[name]
         if isinstance(old, nn.Parameter):
-            tensor = nn.Parameter(tensor, old.requires_grad)
+            tensor = nn.Parameter(tensor.detach(), old.requires_grad)
         memo[id(old)] = tensor
     return copy.deepcopy(module, memo)
+
+
+def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or buffer ``name`` by a new one."""
+    path, _, attribute = name.rpartition(".")
+    layer = module.get_submodule(path)
+    old = getattr(layer, attribute)
+    if isinstance(old, nn.Parameter):
+        tensor = nn.Parameter(tensor, old.requires_grad)
+    setattr(layer, attribute, tensor)
 
 
 @torch.no_grad()
@@ -46,8 +67,7 @@ def overwrite(module: nn.Module, state: Mapping[str, Tensor]) -> None:
             present[name].copy_(tensor)
             present[name].grad = None
         else:  # A buffer that grew.
-            path, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(path), attribute, tensor.clone())
+            set_tensor(module, name, tensor.clone())
 
 
 @contextmanager
@@ -68,7 +88,7 @@ def averaging(norms: list[Any], batches: int) -> Iterator[None]:
     """Raise the norms' momentum to that of a plain mean over ``batches``, if higher."""
     before = [norm.momentum for norm in norms]
     for norm in norms:
-        norm.momentum = norm.momentum and max(norm.momentum, 1 / batches)
+        norm.momentum = max(norm.momentum or 0, 1 / batches)
     try:
         yield
     finally:

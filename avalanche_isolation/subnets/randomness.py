@@ -6,28 +6,47 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 
+def _accelerators() -> dict[str, Any]:
+    """The modules of the device types that are present, such as ``torch.cuda``."""
+    names = "cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name()
+    modules = {name: getattr(torch, name, None) for name in names}
+    return {name: m for name, m in modules.items() if m and _is_available(m)}
+
+
+@cache
+def _is_available(module: Any) -> bool:
+    return hasattr(module, "get_rng_state") and module.is_available()
+
+
 def random_state() -> dict[str, Any]:
-    """Capture the global streams of torch, NumPy and Python."""
+    """Capture the global streams of torch, its started devices, NumPy and Python."""
     kind, keys, *position = np.random.get_state()
     version, words, gaussian = random.getstate()
     return {
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         "numpy": (kind, torch.tensor(np.asarray(keys, dtype=np.int64)), *position),
         "python": (version, torch.tensor(words), gaussian),
+    } | {
+        name: [module.get_rng_state(index) for index in range(module.device_count())]
+        for name, module in _accelerators().items()
+        if getattr(module, "is_initialized", module.is_available)()
     }
 
 
 def set_random_state(state: dict[str, Any]) -> None:
     """Put back what :func:`random_state` captured."""
     torch.set_rng_state(state["torch"])
-    torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    for name, module in _accelerators().items():
+        for index, saved in enumerate(state.get(name, [])[: module.device_count()]):
+            module.get_rng_state(index)  # Starts it, or a waiting seed would win later.
+            module.set_rng_state(saved, index)
     kind, keys, *position = state["numpy"]
     np.random.set_state((kind, keys.numpy().astype(np.uint32), *position))
     version, words, gaussian = state["python"]
@@ -44,8 +63,9 @@ def seeded(*keys: int | str) -> Iterator[None]:
     """Run the block on streams derived from ``keys``, then restore the user's."""
     state, seed = random_state(), derive(*keys)
     torch.default_generator.manual_seed(seed)
-    if state["cuda"]:
-        torch.cuda.manual_seed_all(seed)
+    for name, module in _accelerators().items():
+        if name in state:
+            (getattr(module, "manual_seed_all", None) or module.manual_seed)(seed)
     np.random.seed(seed)
     random.seed(seed)
     try:

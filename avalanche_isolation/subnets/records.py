@@ -21,7 +21,10 @@ class Vote:
 
 @dataclass(frozen=True)
 class Probe:
-    """One step of a search: a pruning rate and its held-out accuracy, from 0 to 1."""
+    """One step of a search: a pruning rate, and the held-out score there.
+
+    :param accuracy: The objective's score, from 0 to 1.
+    """
 
     rate: float
     accuracy: float
@@ -33,7 +36,7 @@ class TaskRecord:
     """The decisions behind one subnetwork. It prints as readable text.
 
     :param rate: The share of the free weights that the task gave back.
-    :param base_accuracy: Held-out accuracy before pruning, if a search measured it.
+    :param base_accuracy: The held-out score before pruning, if a search measured it.
     :param keep_ratios: After each epoch, the share of each layer that the task saw.
     :param extra_steps: Batches trained outside Avalanche's loop: votes, searches and
         retraining after an early stop.
@@ -68,9 +71,9 @@ class TaskRecord:
                 f"subnetwork {vote.subnetwork}: cosines {cosines}"
             )
         if self.base_accuracy is not None:
-            lines.append(f"  held-out accuracy before pruning {self.base_accuracy:.1%}")
+            lines.append(f"  held-out score before pruning {self.base_accuracy:.1%}")
         lines += [
-            f"  probe at rate {p.rate:.3f}: accuracy {p.accuracy:.1%}, "
+            f"  probe at rate {p.rate:.3f}: score {p.accuracy:.1%}, "
             f"reward {p.reward:+.3f}"
             for p in self.probes
         ]

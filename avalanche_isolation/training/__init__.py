@@ -1,23 +1,26 @@
-"""Strategies and their plugins."""
+"""Strategies and their plugins: one file for each method."""
 
-from avalanche_isolation.training.plugins import (
-    AdaptCLPlugin,
-    GRAPAPlugin,
-    GRAPAPlusPlugin,
-    IsolationPlugin,
-    LinearDecayPlugin,
+from avalanche_isolation.training.adaptcl import AdaptCL, AdaptCLPlugin
+from avalanche_isolation.training.grapa import GRAPA, GRAPAPlugin
+from avalanche_isolation.training.grapa_plus import GRAPAPlus, GRAPAPlusPlugin
+from avalanche_isolation.training.growbrain import GrowBrain
+from avalanche_isolation.training.h2 import H2
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.lora import LoRA
+from avalanche_isolation.training.norms import NormCalibrationPlugin
+from avalanche_isolation.training.packnet import IsolatedPackNet
+from avalanche_isolation.training.packnet_star import PackNetStar
+from avalanche_isolation.training.piggyback import Piggyback
+from avalanche_isolation.training.promises import check_strategy
+from avalanche_isolation.training.routed_adaptcl import (
+    RoutedAdaptCL,
     RoutedAdaptCLPlugin,
 )
-from avalanche_isolation.training.supervised.base import IsolatingStrategy
-from avalanche_isolation.training.supervised.ours import GRAPAPlus, RoutedAdaptCL
-from avalanche_isolation.training.supervised.papers import GRAPA, AdaptCL
-from avalanche_isolation.training.supervised.peers import (
-    H2,
-    WSN,
-    GrowBrain,
-    IsolatedPackNet,
-    PackNetStar,
-)
+from avalanche_isolation.training.schedule import LinearDecayPlugin
+from avalanche_isolation.training.supsup import SupSup
+from avalanche_isolation.training.wsn import WSN
 
 __all__ = [
     "GRAPA",
@@ -33,7 +36,13 @@ __all__ = [
     "IsolatingStrategy",
     "IsolationPlugin",
     "LinearDecayPlugin",
+    "LoRA",
+    "NormCalibrationPlugin",
     "PackNetStar",
+    "Piggyback",
     "RoutedAdaptCL",
     "RoutedAdaptCLPlugin",
+    "StrategyOptions",
+    "SupSup",
+    "check_strategy",
 ]

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils.data import DataLoader
 
 from avalanche_isolation._errors import Problem
-from avalanche_isolation.benchmarks.loading import batch_loader
 
 _T = TypeVar("_T")
 
 
 class Ranks:
-    """One process alone, for which agreeing takes nothing."""
+    """The single-process case: every collective operation returns its input."""
 
     count = 1
 
@@ -46,6 +44,12 @@ class GroupRanks(Ranks):
     """The default process group. Every rank must make the same calls in order."""
 
     device: torch.device
+
+    def __post_init__(self) -> None:
+        if self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(
+                self.device
+            )  # NCCL sends objects from the current one.
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -89,37 +93,3 @@ class GroupRanks(Ranks):
             for name in facts
             if any(each[name] != theirs[0][name] for each in theirs)
         ]
-
-
-@dataclass(frozen=True)
-class Shard:
-    """This rank's batches of a dataset, dealt afresh for each epoch.
-
-    A few samples repeat where that gives every rank equally many.
-
-    :param options: Further arguments of :class:`torch.utils.data.DataLoader`.
-    """
-
-    ranks: GroupRanks
-    dataset: Any
-    size: int
-    shuffle: bool
-    options: dict[str, Any]
-
-    def _loader(self, order: Tensor) -> Any:
-        count, total = self.ranks.count, len(order)
-        places = torch.arange(distributed.get_rank(), total + -total % count, count)
-        part = self.dataset.subset(order[places % total].tolist())
-        options = {"batch_size": self.size, "shuffle": False, **self.options}
-        sliced = batch_loader(part, **options)
-        return sliced or DataLoader(part, collate_fn=part.collate_fn, **options)
-
-    def __len__(self) -> int:
-        samples = -(-len(self.dataset) // self.ranks.count)
-        if self.options.get("drop_last"):
-            return samples // self.size
-        return -(-samples // self.size)
-
-    def __iter__(self) -> Iterator[Any]:
-        order = (torch.randperm if self.shuffle else torch.arange)(len(self.dataset))
-        return iter(self._loader(self.ranks.agreed(order)))

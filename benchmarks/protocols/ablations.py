@@ -10,7 +10,7 @@ from torch import Tensor
 
 from avalanche_isolation import GRAPA
 from avalanche_isolation.allocation import GradualPruning, gradual
-from avalanche_isolation.allocation.tiny import TinyLayers
+from avalanche_isolation.allocation.private_layers import PrivateLayers
 from avalanche_isolation.reuse import LearnedReuse, ReuseAll
 from avalanche_isolation.subnets import Gate, Layer, Trial
 
@@ -25,7 +25,7 @@ class RandomStart(LearnedReuse):
 class NoTinyLayers(GradualPruning):
     """Every layer is pruned and shared."""
 
-    _tiny: Any = staticmethod(lambda trial, allowance: TinyLayers(trial, 0))
+    _tiny: Any = staticmethod(lambda trial, allowance: PrivateLayers(trial, 0))
 
 
 class OneRate(GradualPruning):

@@ -61,19 +61,18 @@ def test_an_option_out_of_range_is_named(method, options):
     assert [problem.place for problem in caught.value.problems] == [next(iter(options))]
 
 
-class Pair(nn.Sequential):
+class Wordy(nn.Sequential):
     def forward(self, x):
-        return super().forward(x), x
+        return str(super().forward(x))
 
 
 @pytest.mark.parametrize(
     ("net", "message"),
     [
-        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), "no trainable weight"),
         (lambda: nn.BatchNorm2d(3), "no linear or convolutional layer"),
         (lambda: nn.DataParallel(h.mlp()), "DataParallel hides"),
         (lambda: h.mlp(inputs=100), r"fails on a batch of shape \(4, 3, 8, 8\)"),
-        (lambda: Pair(*h.mlp()), "its output is a tuple"),
+        (lambda: Wordy(*h.mlp()), "a str holds no tensor"),
     ],
 )
 def test_a_model_that_cannot_be_isolated(net, message):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from avalanche_isolation import GRAPA, AdaptCL, GRAPAPlus
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.subnets import views
+from avalanche_isolation.subnets.store import cache
 from avalanche_isolation.training import IsolatedPackNet
 from tests.core import helpers as h
 
@@ -125,7 +125,7 @@ def tensor_bytes():
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [GRAPA, GRAPAPlus, IsolatedPackNet])
 def test_beyond_the_cache_a_task_keeps_no_dense_copy(method, monkeypatch):
-    monkeypatch.setattr(views, "CACHE_BYTES", 0)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 0)
     benchmark, net = h.toy([(0, 1)] * 12, count=32), h.mlp(width=256)
     dense = sum(p.numel() * p.element_size() for p in net.parameters())
     strategy, levels = h.make(method, net, router=False, train_epochs=2), []
@@ -134,3 +134,23 @@ def test_beyond_the_cache_a_task_keeps_no_dense_copy(method, monkeypatch):
         strategy.eval(benchmark.test_stream)
         levels.append(tensor_bytes())
     assert 0 < (levels[1] - levels[0]) / 4 < dense / 10
+
+
+def test_tasks_beyond_the_cache_answer_the_same_and_are_not_built_again(monkeypatch):
+    benchmark = h.toy(count=16)
+    model = h.trained(benchmark, method=GRAPAPlus, train_epochs=1, router=False).model
+    x, labels = torch.randn(9, *h.IMAGE), torch.arange(9) % 3
+    expected, built = model(x, labels), []
+    monkeypatch.setattr(cache, "CACHE_BYTES", 0)
+    build = cache.build_copy
+    monkeypatch.setattr(
+        cache, "build_copy", lambda *a, **k: built.append(1) or build(*a, **k)
+    )
+    model = copy.deepcopy(model)
+    with torch.inference_mode():
+        assert all(torch.equal(model(x, labels), expected) for _ in range(3))
+    assert len(built) == 3
+    model(x.requires_grad_(), labels)[
+        :, 0
+    ].sum().backward()  # No weight was overwritten.
+    assert x.grad.flatten(1).any(1).all()

@@ -6,7 +6,6 @@ import pytest
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import AGEMPlugin, LRSchedulerPlugin
-from torch import nn
 
 from avalanche_isolation import GRAPA, AdaptCL, IsolationError
 from tests.core import helpers as h
@@ -110,27 +109,6 @@ def test_a_loader_that_a_plugin_made_survives_pruning():
     plugin = at("before_training_exp", replace, 0)
     strategy = h.trained(h.toy([(0, 1)]), h.mlp(), GRAPA, plugins=[plugin])
     assert strategy.clock.train_iterations == 3
-
-
-class Cooled(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x) / 4
-
-
-class NoBias(nn.Linear):
-    def forward(self, x):
-        return x @ self.weight.T
-
-
-def test_absent_classes_stay_out_of_the_loss_when_logits_are_scaled():
-    losses, criterion = [], nn.CrossEntropyLoss(label_smoothing=0.1)
-    plugin = at("after_backward", lambda s: losses.append(s.loss.item()), 0)
-    h.trained(h.toy([(2, 5)]), Cooled(*h.mlp()), criterion=criterion, plugins=[plugin])
-    assert max(losses) < 1
-    net = h.mlp()
-    net[5] = NoBias(32, 5)
-    with pytest.raises(IsolationError, match="5: it ignores its bias"):
-        h.trained(h.toy([(2, 5)]), net)
 
 
 def test_grapa_warns_when_a_loaded_model_has_no_gradients():

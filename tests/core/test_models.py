@@ -134,23 +134,6 @@ def test_a_closure_over_the_training_module_is_refused():
         h.trained(h.two_tasks(), Closure())
 
 
-class SideBranch(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.hidden, self.head = nn.Linear(192, 16), nn.Linear(16, 3)
-        self.temperature = nn.Linear(16, 1)
-
-    def forward(self, x):
-        x = self.hidden(x.flatten(1)).relu()
-        return self.head(x) * self.temperature(x).mean(1, keepdim=True).sigmoid()
-
-
-def test_an_unusual_head_has_to_be_named():
-    with pytest.raises(IsolationError, match=r"temperature: .* head="):
-        h.trained(h.two_tasks(), SideBranch())
-    h.check_no_forgetting(h.make(h.quick, SideBranch(), head="head"), h.two_tasks())
-
-
 def test_the_papers_networks():
     def count(net):
         return sum(parameter.numel() for parameter in net.parameters())

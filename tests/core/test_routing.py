@@ -8,11 +8,11 @@ from avalanche.benchmarks import nc_benchmark
 from avalanche.benchmarks.classic import cmnist
 from avalanche.evaluation.metrics import accuracy_metrics
 from sklearn.datasets import load_digits
+from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_isolation import GRAPA, IsolationError, RoutedAdaptCL
-from avalanche_isolation.subnets.features import InputKind, make_features
-from avalanche_isolation.subnets.routing import feature_blocks, fit_route
+from avalanche_isolation.routing import InputStatistics
 from tests.core import helpers as h
 from tests.core import zoo
 
@@ -88,9 +88,10 @@ def test_the_same_inputs_warn_only_under_new_labels(relabelled):
 @pytest.mark.parametrize("classes", [2, 10])
 def test_a_route_for_colour_images_takes_under_100_kb(classes):
     x = torch.randn(1200, 3, 32, 32)
-    kind = InputKind.of(x)
-    blocks = feature_blocks(make_features(kind), x)
-    assert fit_route(kind, blocks, torch.arange(1200) % classes).nbytes < 100_000
+    router = InputStatistics()
+    features = router.features(router.describe(x, h.cnn()))(x)
+    fit = router.fit(features, torch.arange(1200) % classes)
+    assert 50_000 < sum(t.nbytes for block in fit for t in block.values()) < 100_000
 
 
 class Digits(TensorDataset):
@@ -129,3 +130,21 @@ def test_a_class_incremental_stream_with_shuffled_class_ids():
     model = h.trained(benchmark, h.mlp(784), train_epochs=2).model
     x, y = Digits(slice(1500, None)).tensors
     assert (model(x).argmax(1) == y).float().mean() > 0.75
+
+
+def test_a_signal_is_routed_at_any_length():
+    net = nn.Sequential(
+        nn.Conv1d(2, 8, 3),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool1d(1),
+        nn.Flatten(),
+        nn.Linear(8, 3),
+    )
+    time = torch.arange(64.0)
+    clips = [
+        ((time * pace + 9 * torch.rand(64, 2, 1)).sin() * pace, torch.arange(64) % 2)
+        for pace in (1, 3)
+    ]
+    model = h.trained(h.benchmark_of(clips, clips, [0, 0]), net, train_epochs=1).model
+    for index, (x, _) in enumerate(clips):
+        assert (model.route(x[..., :56]) == index).all()

@@ -24,7 +24,8 @@ from avalanche_isolation import (
     RoutedAdaptCL,
 )
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.subnets import storage
+from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.io.snapshot import read_usage
 from avalanche_isolation.training import WSN, GrowBrain
 from tests.core import helpers as h
 from tests.core.samples import make
@@ -75,7 +76,7 @@ def test_the_file_keeps_class_names_and_preprocessing(tmp_path):
     loaded = IsolatedModel.load(tmp_path / "model", h.mlp(3072, 8))
     assert list(loaded.class_names.values()) == list(benchmark.info.class_names)
     assert loaded.preprocessing == benchmark.info.preprocessing
-    assert storage.read_usage(tmp_path / "model") == loaded.usage()
+    assert read_usage(tmp_path / "model") == loaded.usage()
 
 
 def test_the_file_has_the_permissions_of_any_other(saved):
@@ -85,7 +86,7 @@ def test_the_file_has_the_permissions_of_any_other(saved):
 
 def newer(source, target):
     with safe_open(source, "pt") as file:
-        save_file(load_file(source), target, file.metadata() | {"version": "2"})
+        save_file(load_file(source), target, file.metadata() | {"version": "99"})
 
 
 def flipped(source, target):
@@ -103,7 +104,7 @@ def flipped(source, target):
         (lambda s, t: save_file({"w": torch.ones(1)}, t), "not saved by"),
         (lambda s, t: None, "no such file"),
         (flipped, "checksum"),
-        (newer, "version is 2.*upgrade"),
+        (newer, "version is 99.*upgrade"),
     ],
 )
 def test_a_bad_file_names_its_cause(saved, spoil, message, tmp_path):
@@ -158,7 +159,7 @@ def test_a_run_resumed_in_a_new_process_is_bit_identical(tmp_path):
     subprocess.run([sys.executable, "-c", code], check=True, cwd=SAMPLES.parents[2])
     for method in RESUMED:
         whole, resumed = (
-            storage.flatten(storage.read(tmp_path / f"{method.__name__}-{kind}"))
+            files.flatten(files.read(tmp_path / f"{method.__name__}-{kind}"))
             for kind in ("whole", "resumed")
         )
         assert whole[0] == resumed[0]
@@ -219,3 +220,39 @@ def test_a_file_of_format_version_1_opens_whole():
     assert [record.subnetwork for record in strategy.records] == [0, 1, 2]
     strategy.train(make.benchmark().train_stream[0])
     assert strategy.model.subnetworks == {1: 1, 2: 2, 3: 0}
+
+
+def test_a_file_for_prediction_holds_no_free_weight(tmp_path):
+    benchmark = h.toy(count=32)
+    strategy = h.make(GRAPAPlus, h.mlp(width=64), budget=0.35, router=False)
+    strategy.train(benchmark.train_stream[:2])
+    model = strategy.model
+    model.save(tmp_path / "whole")
+    model.save(tmp_path / "small", free_weights=False)
+    free = sum(int((owner == -1).sum()) for owner in model.ownership().values())
+    sizes = [
+        sum(t.nbytes for t in load_file(tmp_path / n).values())
+        for n in ("whole", "small")
+    ]
+    assert sizes[0] - sizes[1] == 4 * free > 0.6 * sizes[0]
+    loaded = IsolatedModel.load(tmp_path / "small", h.mlp(width=64))
+    h.make(GRAPAPlus, loaded, train_epochs=9).train(benchmark.train_stream[2])
+    assert h.same_logits(loaded, model, benchmark, [0, 1])
+    assert h.accuracy(loaded, benchmark, 2) > 0.9
+
+
+def test_votes_do_not_grow_the_header(tmp_path):
+    strategy, sizes = h.trained(h.two_tasks(count=32), h.mlp(), GRAPA), []
+    for _ in range(2):
+        strategy.save(tmp_path / "run")
+        sizes.append(int.from_bytes((tmp_path / "run").read_bytes()[:8], "little"))
+        strategy.records[1].votes *= 1000
+    assert sizes[1] < sizes[0] + 500
+
+
+def test_a_path_may_start_with_a_tilde(saved, tmp_path, monkeypatch):
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path))
+    saved[0].save("~/model")
+    assert (tmp_path / "model").is_file()
+    assert IsolatedModel.load("~/model", h.cnn()).subnetworks == saved[0].subnetworks

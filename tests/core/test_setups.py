@@ -21,8 +21,8 @@ from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 from avalanche_isolation import GRAPA, GRAPAPlus, RoutedAdaptCL
-from avalanche_isolation.subnets import views
-from avalanche_isolation.subnets.loss import task_loss
+from avalanche_isolation.subnets import Classification
+from avalanche_isolation.subnets.store import cache
 from tests.core import helpers as h
 
 methods = pytest.mark.parametrize(
@@ -193,8 +193,8 @@ def test_absent_classes_add_nothing_to_the_loss():
     expected = F.cross_entropy(
         logits[:2, [0, 2]], torch.tensor([1, 0]), weight[[0, 2]], label_smoothing=0.1
     )
-    assert task_loss(criterion, logits, y, training=True) == pytest.approx(expected)
-    assert task_loss(criterion, logits, y, training=False) > 1e3
+    loss = Classification().loss(criterion, logits[:2], y[:2], (0, 2))
+    assert loss == pytest.approx(expected)
 
 
 @methods
@@ -279,7 +279,7 @@ def test_a_task_with_one_class_or_very_few_samples(method, classes, count):
 
 
 def test_threads_get_right_answers_even_while_a_task_trains(monkeypatch):
-    monkeypatch.setattr(views, "CACHE_BYTES", 1)  # Every switch rebuilds a copy.
+    monkeypatch.setattr(cache, "CACHE_BYTES", 1)  # Every switch rebuilds a copy.
     benchmark = h.toy()
     strategy = h.make(h.quick, h.cnn())
     strategy.train(benchmark.train_stream[:2])

@@ -65,4 +65,4 @@ def test_every_training_pass_is_small_and_channels_last(method):
 
 def test_bad_step_options_are_refused_together():
     with pytest.raises(IsolationError, match=r"(?s)accumulate.*precision"):
-        h.make(GRAPA, h.mlp(), accumulate=0, precision="fp16")
+        h.make(GRAPA, h.mlp(), accumulate=0, precision="fp8")

@@ -16,7 +16,7 @@ OWN = """
 import torch
 from functools import partial
 from avalanche.training import Naive
-from avalanche_isolation.training.plugins.norms import NormCalibrationPlugin
+from avalanche_isolation.training import NormCalibrationPlugin
 
 class Plain(Naive):
     pass

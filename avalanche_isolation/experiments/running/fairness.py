@@ -13,7 +13,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch.utils.data import ConcatDataset, default_collate
 
 from avalanche_isolation.models import IsolatedModel
-from avalanche_isolation.training.plugins.norms import NormCalibrationPlugin
+from avalanche_isolation.training import NormCalibrationPlugin
 
 
 class _FreshOptimizer(SupervisedPlugin):

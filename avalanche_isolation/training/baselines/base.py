@@ -16,7 +16,7 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import atomic_path
 from avalanche_isolation.training.baselines.heads import PerTask, TaskHeads
 from avalanche_isolation.training.loop import WholeBatches
-from avalanche_isolation.training.plugins.norms import NormCalibrationPlugin
+from avalanche_isolation.training.norms import NormCalibrationPlugin
 
 _FORMAT = "avalanche-isolation-baseline/1"
 

@@ -9,7 +9,7 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.subnets.heads import pad_logits
+from avalanche_isolation.subnets.heads import pad_outputs
 
 
 def find_head(network: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
@@ -100,7 +100,7 @@ class PerTask(MultiTaskModule):
 
 def _padded(logits: Tensor, width: int) -> Tensor:
     # Avalanche pads with 0, which can beat real logits.
-    return pad_logits(logits, width) if width > logits.shape[1] else logits
+    return pad_outputs(logits, width) if width > logits.shape[1] else logits
 
 
 class TaskHeads(PerTask):

@@ -11,7 +11,7 @@ from torch import nn
 
 from avalanche_isolation import GRAPA
 from avalanche_isolation.reuse.hypernetwork import GeneratedGates
-from avalanche_isolation.subnets.storage import VERSION
+from avalanche_isolation.subnets.io.files import VERSION
 from tests.core import helpers as h
 
 

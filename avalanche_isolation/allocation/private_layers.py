@@ -1,0 +1,50 @@
+"""Layers so small that pruning them would starve the network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.trial import Trial
+
+_MOST = 0.04  # Of the shared weights, for all tiny layers together.
+
+
+class PrivateLayers:
+    """The smallest layers, which a task keeps whole.
+
+    A task that finds one free owns it. Later tasks train a private copy, which starts
+    from the previous task's and counts against the budget.
+
+    :param allowance: About how many weights the task will keep; these take up to half.
+    :ivar size: The number of weights in them.
+    """
+
+    def __init__(self, trial: Trial, allowance: float):
+        sizes = {name: layer.values.numel() for name, layer in trial.layers.items()}
+        most = min(_MOST * sum(sizes.values()), allowance / 2)
+        self.names: list[str] = []
+        self.size = 0
+        for name in sorted(sizes, key=sizes.__getitem__):
+            if self.size + sizes[name] <= most:
+                self.names.append(name)
+                self.size += sizes[name]
+        previous = trial.previous_weights() if self.names else {}
+        self._starts: dict[str, Tensor] = {
+            name: previous[name] for name in self.names if name in previous
+        }
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        """Make private those that other tasks have a part in."""
+        for name in self.names:
+            layer = layers[name]
+            if not layer.free.all():
+                layer.make_private()
+                start = self._starts[name]
+                layer.parameter.copy_(start.where(start != 0, layer.parameter))
+
+    def others(self, layers: Mapping[str, Layer]) -> dict[str, Layer]:
+        """The layers that are pruned."""
+        return {name: layer for name, layer in layers.items() if name not in self.names}

@@ -1,0 +1,251 @@
+"""Which subnetwork answers a sample: the rule for labels, and mixed batches."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.routing.base import Router, Scorer, working_device
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.active.task import ActiveTask
+from avalanche_isolation.subnets.batches import Calling, Inputs
+from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
+from avalanche_isolation.subnets.layout import analyse
+from avalanche_isolation.subnets.modules import named_tensors, overwrite
+from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.randomness import seeded
+from avalanche_isolation.subnets.store.cache import ModuleCache
+from avalanche_isolation.subnets.store.copies import answered_classes
+from avalanche_isolation.subnets.store.tasks import Sharing, TaskStore
+
+_UNSEEN = -1  # In place of an id, for a label that no subnetwork has.
+
+
+class Answer(NamedTuple):
+    """One subnetwork's part of a batch.
+
+    :param rows: The samples that it took, or ``None`` for all.
+    :param output: All that the network returned for them.
+    :param classes: The outputs that it has, or ``None`` for an untrained head.
+    :param learns: Whether it is the task in training.
+    """
+
+    rows: Tensor | None
+    output: Any
+    classes: tuple[int, ...] | None
+    learns: bool
+
+
+@dataclass
+class Context:
+    """What a strategy tells the model about the calls that it makes.
+
+    :param evaluating: Avalanche is evaluating, where unseen labels are expected.
+    :param pinned: The task in training answers for its label, though others share it.
+    :param x: The present batch. A call with it and no labels gets ``labels``.
+    :param answers: The model puts the parts of its first answer to ``x`` here.
+    """
+
+    evaluating: bool = False
+    pinned: bool = False
+    x: Inputs = None
+    labels: Tensor | int | None = None
+    answers: list[Answer] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[type[Context], tuple[()]]:
+        return Context, ()  # A copy of the model, such as LwF's teacher, has no batch.
+
+
+def _label_tensor(labels: Any, count: int) -> Tensor:
+    remedy = "give one whole number, or one for each sample"
+    try:
+        tensor = torch.as_tensor(labels)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise refusal("task label", f"{labels!r} is no number", remedy) from error
+    if tensor.is_floating_point() or (tensor.dim() and tensor.shape != (count,)):
+        reason = f"{count} samples came with {batches.describe(tensor)}"
+        raise refusal("task label", reason, remedy)
+    return tensor
+
+
+class Finished(ModuleCache):
+    """A store with what is built from it: copies, scorers and its labels."""
+
+    def __init__(self, store: TaskStore):
+        super().__init__(store)
+        self.labels: dict[int, list[int]] = {}
+        for index, subnetwork in store.subnetworks.items():
+            self.labels.setdefault(subnetwork.label, []).append(index)
+        self._scorers: dict[Any, Scorer] = {}
+
+    def scorer(self, router: Router | None, among: list[int], device: Any) -> Scorer:
+        """What scores inputs on ``device`` for the subnetworks ``among``."""
+        routes: Any = [self.store.subnetworks[index].route for index in among]
+        if router is None or None in routes:
+            raise refusal(
+                "router",
+                f"subnetworks {among} could answer, and the model has no router",
+                "give a task label that names one of them, or train with router=True",
+            )
+        if (key := (device, *among)) not in self._scorers:
+            with torch.inference_mode(False):
+                self._scorers[key] = Scorer(router, routes).to(working_device(device))
+        return self._scorers[key]
+
+
+class Dispatcher:
+    """The state of an isolated model, apart from what Avalanche needs of it.
+
+    Each call reads ``finished`` and ``active`` once, so another thread's call is right
+    at whatever moment a task begins or ends.
+
+    :ivar active: The task in training, if there is one. Only its own thread calls it.
+    :ivar untouched: Whether the module still holds the user's values.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        head: HeadPaths,
+        router: Router | None,
+        objective: Objective,
+        arguments: tuple[int, ...],
+    ):
+        self.module, self.head = module, head
+        self.router, self.objective = router, objective
+        layout = analyse(module, guess_head(module, head), Calling(arguments))
+        self.store = TaskStore.open(module, layout, Sharing(), torch.initial_seed())
+        self.untouched = True
+        self.active: ActiveTask | None = None
+        self.context = Context()
+        self._thread = 0
+
+    @property
+    def store(self) -> TaskStore:
+        """What the finished tasks have left."""
+        return self.finished.store
+
+    @store.setter
+    def store(self, store: TaskStore) -> None:
+        self.finished = Finished(store)
+
+    def begin(self, label: int, classes: list[int]) -> ActiveTask:
+        """Start a task on this thread."""
+        self.untouched, self._thread = False, threading.get_ident()
+        self.active = ActiveTask(self.module, self.store, label, classes)
+        return self.active
+
+    def free_memory(self) -> None:
+        """Drop the cached copies of finished tasks."""
+        self.store = self.store
+
+    def rest(self) -> None:
+        """End any training, and reset the scratch module to the initial values.
+
+        Nothing of a failed or forgotten task then lingers in a ``state_dict``.
+        """
+        self.active, self.context = None, Context()
+        if self.untouched:
+            return
+        store, present = self.store, named_tensors(self.module)
+        state, head = {**store.ledger.values, **store.initial}, store.layout.head
+        if store.next_id:
+            state |= {name: torch.zeros_like(present[name]) for name in head.axes}
+        else:  # The user gets the network back as it was.
+            with seeded("head"):
+                head.resize(self.module, head.width, store.initial)
+        overwrite(self.module, state)
+        self.untouched = not store.next_id
+
+    def _candidates(
+        self,
+        finished: Finished,
+        active: ActiveTask | None,
+        label: int | None,
+        training: bool,
+    ) -> list[int]:
+        """The subnetworks that may answer a label, or any label for ``None``."""
+        store = finished.store
+        if store.sharing.head:  # One network answers everything.
+            newest = max(store.subnetworks, default=_UNSEEN)
+            return [newest if active is None else active.index]
+        known = store.subnetworks if label is None else finished.labels.get(label)
+        own = active is not None and label in (None, active.label)
+        if (
+            active is not None
+            and own
+            and (training or self.context.pinned or not known)
+        ):
+            return [active.index]
+        if known:
+            return list(known)
+        if finished.labels and not self.context.evaluating and active is None:
+            warnings.warn(
+                f"No subnetwork has the task label {label}, so an untrained head "
+                f"answers. The trained labels are {sorted(finished.labels)}.",
+                stacklevel=2,
+            )
+        return [_UNSEEN]
+
+    def scores(self, x: Inputs, among: list[int], finished: Finished) -> Tensor:
+        """The router's score of each sample for each of the subnetworks ``among``."""
+        scorer = finished.scorer(self.router, among, batches.main_input(x).device)
+        route: Any = finished.store.subnetworks[among[0]].route
+        if self.router is not None and not self.router.accepts(route["kind"], x):
+            reason = f"a batch of {batches.describe(x)} is unlike the training inputs"
+            raise refusal("input", reason, "give a batch, prepared as in training")
+        return scorer.scores(x)
+
+    def choose(self, x: Inputs, among: list[int], finished: Finished) -> Tensor:
+        """The id of the subnetwork that takes each sample."""
+        samples = batches.main_input(x)
+        ids = torch.tensor(among, device=samples.device)
+        if len(among) == 1 or not len(samples):
+            return ids[:1].repeat(len(samples))
+        return ids[self.scores(x, among, finished).argmax(1)]
+
+    def answers(self, x: Inputs, labels: Any, training: bool) -> list[Answer]:
+        """Answer a batch with one label, a label for each sample, or ``None``."""
+        finished, count = self.finished, batches.count(x)
+        active = self.active if self._thread == threading.get_ident() else None
+
+        def run(index: int, rows: Tensor | None = None) -> Answer:
+            part = x if rows is None else batches.select(x, rows)
+            if active is not None and index == active.index:
+                return Answer(rows, active(part), active.classes, True)
+            replayed = training and active is not None
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not replayed):
+                output = finished.run(None if index == _UNSEEN else index, part)
+            seen = index != _UNSEEN
+            classes = answered_classes(finished.store, index) if seen else None
+            return Answer(rows, output, classes, False)
+
+        values: list[int | None] = [labels]
+        if labels is not None and not isinstance(labels, int):
+            labels = _label_tensor(labels, count)
+            values = labels.unique().tolist() or [None]
+        among = [self._candidates(finished, active, v, training) for v in values]
+        if len(among) == 1 and (len(among[0]) == 1 or not count):
+            return [run(among[0][0])]
+        if len(among) == 1:
+            chosen = self.choose(x, among[0], finished)
+        else:
+            chosen = batches.main_input(x).new_empty(count, dtype=torch.long)
+            for value, candidates in zip(values, among, strict=True):
+                rows = (labels == value).to(chosen.device)
+                chosen[rows] = self.choose(
+                    batches.select(x, rows), candidates, finished
+                )
+        return [run(i, (chosen == i).nonzero()[:, 0]) for i in chosen.unique().tolist()]
+
+    def joined(self, answers: list[Answer]) -> Tensor:
+        """The main outputs of ``answers``, in the order of their batch."""
+        parts = [batches.main_output(answer.output) for answer in answers]
+        rows = [answer.rows for answer in answers if answer.rows is not None]
+        return self.objective.join(parts, rows) if len(parts) > 1 else parts[0]

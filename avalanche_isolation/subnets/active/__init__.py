@@ -1,0 +1,1 @@
+"""The task in training, and what policies do with it."""

@@ -1,0 +1,82 @@
+"""The part of a method that learns while the task trains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.weights import TaskWeights
+
+
+@dataclass(frozen=True)
+class Step:
+    """One training step, as a gate sees it.
+
+    :param progress: The share of the time before pruning that has passed.
+    :param lr: The present learning rate of the user's first parameter group.
+    :param error: Gives 1 minus the objective's score on the batch.
+    """
+
+    progress: float
+    lr: float
+    error: Callable[[], Tensor]
+
+
+class Gate(nn.Module):
+    """The part of a policy that acts while the task trains, until it is pruned.
+
+    Every method has a default that does nothing. A gate with parameters sets
+    ``optimizer``; the user's optimizer never holds them.
+
+    :ivar lr_factor: If set, ``optimizer`` gets this multiple of the user's learning
+        rate at every step.
+    """
+
+    optimizer: torch.optim.Optimizer | None = None
+    lr_factor: float | None = None
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        """Prepare the task's layers before its first step."""
+
+    def forward(
+        self, layer: Layer, reused: Tensor, keep: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Mask the two terms of ``reused + parameter * keep``, by multiplying.
+
+        :meth:`settle` must write the masks. Anything other than a mask belongs in
+        :meth:`task_weights`.
+        """
+        return reused, keep
+
+    def task_weights(self) -> Mapping[str, TaskWeights]:
+        """The task's changes to frozen weights, by layer name.
+
+        It is called before every forward pass. The last result is stored with the task.
+        """
+        return {}
+
+    def penalty(self) -> Tensor | None:
+        """A term to add to the loss."""
+        return None
+
+    def step(self, layers: Mapping[str, Layer], step: Step) -> None:
+        """Act on a batch's gradients, just before the user's optimizer does.
+
+        Under loss scaling they are unscaled, and a step that overflowed is left out.
+        """
+        if self.optimizer is not None:
+            if self.lr_factor is not None:
+                self.optimizer.param_groups[0]["lr"] = self.lr_factor * step.lr
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def end_epoch(self, layers: Mapping[str, Layer], trial: Trial) -> None:
+        """Called after each epoch before pruning."""
+
+    def settle(self, layers: Mapping[str, Layer]) -> None:
+        """Write the masks with ``set_reuse`` and ``set_keep``. The gate then goes."""

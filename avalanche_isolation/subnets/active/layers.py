@@ -1,0 +1,124 @@
+"""One shared tensor as the task in training sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation.subnets.store.ledger import FREE
+from avalanche_isolation.subnets.weights import (
+    Change,
+    Factors,
+    compose,
+    with_direction,
+)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, latent: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient
+
+
+def straight_through(value: Tensor, latent: Tensor) -> Tensor:
+    """``value``, with its gradient also going to ``latent`` unchanged."""
+    return _StraightThrough.apply(value, latent)
+
+
+class Layer:
+    """A shared tensor in training: its weight is ``reused + parameter * gate``.
+
+    :ivar name: The parameter's name in the user's module.
+    :ivar kind: The class of the module that computes with it, such as ``nn.Linear``.
+    :ivar parameter: The scratch parameter that the optimizer trains.
+    :ivar values: The ledger's values. Never write them.
+    :ivar owner: The subnetwork that owns each entry: -1 where it is free, and -2 in a
+        frozen base.
+    :ivar reuse: The frozen entries that the task sees, as a Boolean tensor.
+    :ivar keep: The entries that the task trains, as a Boolean tensor.
+    :ivar private: Whether the task trains a whole copy outside the ledger.
+    :ivar feedback: Whether pruned entries of ``parameter`` get the weight's gradient
+        too, so that they can earn their return.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameter: Tensor,
+        values: Tensor,
+        owner: Tensor,
+        kind: type[nn.Module] = nn.Module,
+    ):
+        self.name = name
+        self.kind = kind
+        self.parameter = parameter
+        self.values = values
+        self.owner = owner
+        self.private = self.feedback = False
+        self.changes: tuple[Change, ...] = ()
+        self.set_reuse(torch.zeros((), dtype=torch.bool, device=owner.device))
+        self.set_keep(self.free)
+        # Each is known only until the next ``set_keep``: asking would make a GPU wait.
+        self.keeps_all, self.keeps_none = bool(self.keep.all()), not self.keep.any()
+
+    @property
+    def free(self) -> Tensor:
+        """The entries that no finished subnetwork owns."""
+        return self.owner == FREE
+
+    def set_reuse(
+        self, mask: Tensor, factors: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        r"""Show the task the frozen entries under ``mask``.
+
+        :param factors: Matrices U (rows by r) and V (r by the rest) that scale those
+            entries by :math:`\sigma(UV)`. They are stored with the task.
+        """
+        self.reuse = ~self.free & mask & (not self.private)
+        self.reuses = bool(self.reuse.any())
+        self.factors = factors if self.reuses else None
+        self.set_changes(
+            () if self.factors is None else [Change.of(Factors(*self.factors))]
+        )
+
+    def set_changes(self, changes: Sequence[Change]) -> None:
+        """Fix the task weights that act on the entries that the task reuses."""
+        self.changes = tuple(changes)
+        self.reused = self.values.new_zeros(())
+        if self.reuses or changes:
+            seen = self.values if self.reuse.all() else self.values * self.reuse
+            self.reused = compose(seen, [change.unpack(seen) for change in changes])
+
+    def set_keep(self, mask: Tensor) -> None:
+        """Let the task train, and in the end own, the free entries under ``mask``."""
+        self.keep = (self.free & mask) | self.private
+        self.keeps_all, self.keeps_none = self.private, False
+        self.gate = self.keep.view(torch.uint8)  # Numbers, in no memory of their own.
+
+    def make_private(self) -> None:
+        """Train a whole copy of this tensor. It counts against the budget."""
+        self.private = True
+        self.set_reuse(self.reuse)
+        self.set_keep(self.keep)
+
+    def compose(self, reused: Tensor, gate: Tensor) -> Tensor:
+        """The weight that the module computes with."""
+        parameter = self.parameter.detach() if self.feedback else self.parameter
+        if reused.dim() and self.keeps_none and gate is self.gate:
+            weight = reused
+        elif reused.dim():
+            weight = torch.addcmul(reused, parameter, gate)
+        elif self.keeps_all and gate is self.gate:
+            weight = parameter
+        else:
+            weight = parameter * gate
+        if self.feedback:
+            weight = straight_through(weight, self.parameter)
+        return with_direction(self.name, weight)

@@ -1,0 +1,36 @@
+"""What reuse and allocation policies have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from avalanche_isolation.subnets.active.gates import Gate
+from avalanche_isolation.subnets.active.trial import Trial
+
+
+class Policy:
+    """One decision of an isolation method. Every call runs on its own random stream.
+
+    :cvar holds_out: Keep a tenth of the experience out of training until it is pruned,
+        for :meth:`Trial.score`.
+    """
+
+    holds_out = False
+
+    def gate(self, trial: Trial) -> Gate | None:
+        """Build what acts while the task trains, if anything does."""
+        return None
+
+    def finish(self, trial: Trial) -> None:
+        """Look at the task after its last step, to remember something for later."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the policy carries from task to task, as plain data and tensors.
+
+        Later calls must not change what this returned: it also undoes a failed
+        experience.
+        """
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what :meth:`state_dict` gave."""

@@ -1,0 +1,85 @@
+"""How a training step is computed, in the strategy's loop and in trials alike."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation.subnets.batches import Inputs, floats_as, map_tensors
+from avalanche_isolation.subnets.devices import autocast_type
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# PyTorch's default of 65,536 overflows in the first steps, and a probe has few.
+_FIRST_SCALE = 1024.0
+_WIDEST_VECTOR = 16  # The floats in a register of AVX-512.
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    # ``contiguous`` would leave a one-channel batch as it is.
+    return x.clone(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+
+def unsafe_in_channels_last(module: nn.Module) -> list[str]:
+    """The layers on which oneDNN corrupts memory, given channels-last input on a CPU.
+
+    They are strided 1x1 convolutions with few channels (oneDNN issue 6035).
+    """
+    return [
+        path
+        for path, layer in module.named_modules()
+        if isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1)
+        and layer.stride != (1, 1)
+        and min(layer.in_channels, layer.out_channels) < _WIDEST_VECTOR * layer.groups
+    ]
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """The options of a step. None of them touches the weights' type or evaluation.
+
+    :param accumulate: The number of batches whose gradients make one step.
+    :param sums: Whether the criterion adds up a batch's losses, and takes no mean.
+    """
+
+    device: torch.device
+    precision: str = "fp32"
+    channels_last: bool = False
+    accumulate: int = 1
+    sums: bool = False
+
+    def laid_out(self, x: Inputs) -> Inputs:
+        """Images in the chosen memory format, which convolutions then pass on."""
+        return map_tensors(_channels_last, x) if self.channels_last else x
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        """Run a forward pass in the chosen precision."""
+        if self.precision == "fp32":
+            return run()
+        with torch.autocast(self.device.type, PRECISIONS[self.precision]):
+            return floats_as(run(), torch.float32)
+
+    def scaler(self, enabled: bool | None = None) -> torch.amp.GradScaler:
+        """A new loss scaler, by default enabled if the step computes in float16."""
+        dtype = PRECISIONS[self.precision] or autocast_type(self.device)
+        enabled = dtype == torch.float16 if enabled is None else enabled
+        return torch.amp.GradScaler(self.device.type, _FIRST_SCALE, enabled=enabled)
+
+    def steps(self, batches: int) -> int:
+        """The number of steps in an epoch of so many batches."""
+        return -(-batches // self.accumulate)
+
+    def grouped(
+        self, batches: Iterable[Sequence[Any]]
+    ) -> Iterator[list[tuple[Any, float]]]:
+        """Each step's batches, with their weights in its loss."""
+        rest = iter(batches)
+        while group := list(itertools.islice(rest, self.accumulate)):
+            total = sum(len(batch[1]) for batch in group)
+            yield [(b, 1 if self.sums else len(b[1]) / total) for b in group]

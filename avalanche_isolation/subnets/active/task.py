@@ -1,0 +1,234 @@
+"""The task in training, which uses the user's module as scratch space."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.pruning import prune
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.heads import ABSENT, absent_mask
+from avalanche_isolation.subnets.layout import layer_of
+from avalanche_isolation.subnets.modules import (
+    averaging,
+    clone,
+    in_mode,
+    named_tensors,
+    overwrite,
+    running_norms,
+    slots,
+)
+from avalanche_isolation.subnets.randomness import seeded
+from avalanche_isolation.subnets.store.copies import private_state
+from avalanche_isolation.subnets.store.tasks import Subnetwork, TaskStore
+from avalanche_isolation.subnets.weights import compose, pack_bits
+
+# A sparse layer's outputs vary far less than a norm's running statistics assume at the
+# start, and again after pruning. So those restart then, as a mean of the first batches.
+_YOUNG_BATCHES = 10
+
+
+class ActiveTask:
+    """A subnetwork that is not finished. It reads the store and never writes it.
+
+    Creating one resets ``module`` to the initial values and sizes its head. The head
+    gets new parameters if its width changes.
+
+    :ivar own_classes: The head's outputs that the experience needs.
+    :ivar classes: Those that count in its loss: under a shared head, older ones too.
+    :ivar gates: The gates that have not settled yet.
+    """
+
+    def __init__(
+        self, module: nn.Module, store: TaskStore, label: int, classes: Sequence[int]
+    ):
+        self.module = module
+        self.store = store
+        self.index = store.next_id
+        self.label = label
+        self.own_classes = tuple(sorted(classes))
+        older = store.subnetworks.values() if store.sharing.head else ()
+        self.classes = tuple(sorted({*classes, *(c for s in older for c in s.classes)}))
+        self.gates: Any = nn.ModuleList()
+        self._places = slots(module)
+        self._norms = running_norms(module)
+        self._batches = 0
+        self._reset()
+        self.layers = {
+            name: Layer(
+                name,
+                module.get_parameter(name),
+                values,
+                store.ledger.owners[name],
+                type(layer_of(module, name)),
+            )
+            for name, values in store.ledger.values.items()
+        }
+
+    def _reset(self) -> None:
+        store, head = self.store, self.store.layout.head
+        state = {**store.ledger.values, **store.initial}
+        # Under one view, norms and biases stay as the first task left them.
+        self._fixed: dict[str, Tensor] = {}
+        if store.sharing.one_view and store.subnetworks:
+            self._fixed = {
+                name: tensor.clone()
+                for name, tensor in private_state(store, min(store.subnetworks)).items()
+                if store.sharing.head or not head.holds(name)
+            }
+        width = head.width_for(self.classes)
+        with seeded(store.seed, self.index, "head"):
+            head.resize(self.module, width, store.initial)
+        if width != head.width:
+            state = {name: t for name, t in state.items() if name not in head.axes}
+        self._absent = absent_mask(self.classes, width, next(self.module.parameters()))
+        overwrite(self.module, state | self._fixed)
+
+    def copy(self) -> ActiveTask:
+        """A task with the same state on a module of its own; gates are shared."""
+        twin = copy.copy(self)
+        twin.module = clone(self.module)
+        twin._norms = running_norms(twin.module)
+        twin.layers = {name: copy.copy(layer) for name, layer in self.layers.items()}
+        for name, layer in twin.layers.items():
+            layer.parameter = twin.module.get_parameter(name)
+        return twin
+
+    def terms(self) -> Iterator[tuple[Layer, Tensor, Tensor]]:
+        """Each layer, with ``reused`` and ``keep`` as the gates' masks leave them."""
+        for layer in self.layers.values():
+            terms = layer.reused, layer.gate
+            for gate in self.gates:
+                terms = gate(layer, *terms)
+            yield layer, *terms
+
+    def weights(self) -> dict[str, Tensor]:
+        """The shared tensors as the task sees them now."""
+        changing = [gate.task_weights() for gate in self.gates]
+        weights = {}
+        for layer, reused, keep in self.terms():
+            if changes := [each[layer.name] for each in changing if layer.name in each]:
+                reused = compose(reused.expand_as(layer.values), changes)
+            weights[layer.name] = layer.compose(reused, keep)
+        return weights
+
+    def __call__(self, x: Inputs, weights: Mapping[str, Tensor] | None = None) -> Any:
+        """The network's whole output, in the module's present mode."""
+        # A user's autocast around all of training would go on using stale weights.
+        torch.clear_autocast_cache()
+        layout = self.store.layout
+        state = {**(self.weights() if weights is None else weights), **self._fixed}
+        swaps = {place: t for name, t in state.items() for place in self._places[name]}
+        if self._absent is not None:
+            biases = layout.head.silenced_biases(self.module, self._absent)
+            swaps |= {
+                n: b.detach() if n in self._fixed else b for n, b in biases.items()
+            }
+        by_batch = self.store.sharing.batch_statistics
+        # One sample has no statistics, so it is normalised by the running ones.
+        by_running = batches.count(x) == 1 or (bool(self._fixed) and not by_batch)
+        updates = self.module.training and not by_running
+        self._batches += updates
+        young = updates and self._batches <= _YOUNG_BATCHES
+        keys = batches.unpacked_keys(self.module, x)
+        arguments = batches.as_arguments(x, keys, layout.calling.arguments)
+        with (
+            in_mode(self._norms if by_batch or by_running else [], not by_running),
+            averaging(self._norms if young else [], self._batches),
+        ):
+            output = functional_call(self.module, swaps, *arguments, tie_weights=False)
+        if self._absent is None:
+            return output
+        logits = batches.main_output(output)
+        absent = self._absent.view(-1, *[1] * (logits.dim() - 2))
+        return batches.with_main_output(output, logits.masked_fill(absent, ABSENT))
+
+    @torch.no_grad()
+    def evaluate(
+        self, x: Inputs, weights: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
+        """The main output in evaluation mode."""
+        with in_mode(list(self.module.modules()), False):
+            return batches.main_output(self(x, weights))
+
+    def prune(self, rate: float, budget: float) -> None:
+        """Prune each layer's free weights by magnitude, within the budget."""
+        prune(self.layers, rate, self.room(budget))
+        self._batches = 0
+
+    @torch.no_grad()
+    def calibrate(self, inputs: Iterable[Inputs]) -> None:
+        """Measure the norms' running statistics again, under the final weights.
+
+        Running ones lag a few steps. A channel that pruning has emptied has no
+        variance, so it would magnify even that lag of its bias several hundred times.
+        """
+        if self._norms and not self._fixed:
+            weights = self.weights()
+            for count, x in enumerate(inputs, 1):
+                self._batches = _YOUNG_BATCHES  # Only the mean below applies.
+                with averaging(self._norms, count):
+                    self(x, weights)
+
+    @torch.no_grad()
+    def keep_ratios(self) -> dict[str, float]:
+        """The share of each layer that the task sees."""
+        seen = {
+            a.name: ((r != 0) | (k != 0)).float().mean() for a, r, k in self.terms()
+        }
+        ratios = torch.stack(list(seen.values())).tolist() if seen else []
+        return dict(zip(seen, ratios, strict=True))
+
+    def room(self, budget: float) -> int:
+        """How many of the ledger's entries the task may still come to own."""
+        copies = sum(a.keep.numel() for a in self.layers.values() if a.private)
+        allowed = int(budget * self.store.ledger.size + 1e-6)
+        return max(allowed - self.store.used - copies, 0)
+
+    def _private_state(self) -> dict[str, Tensor]:
+        store, tensors = self.store, named_tensors(self.module)
+        head = store.layout.head
+        state = {n: a.parameter for n, a in self.layers.items() if a.private}
+        for name in store.layout.private:
+            if name not in self._fixed and (
+                head.holds(name) or not torch.equal(tensors[name], store.initial[name])
+            ):
+                state[name] = head.stored(name, tensors[name], self.classes)
+        return {name: tensor.detach().clone() for name, tensor in state.items()}
+
+    @torch.no_grad()
+    def finished(
+        self, preprocessing: Mapping[str, Any] | None = None, **extras: Any
+    ) -> TaskStore:
+        """The store with this task in it. Gates must have settled.
+
+        :param extras: Further fields of the :class:`Subnetwork`.
+        """
+        layers = {n: layer for n, layer in self.layers.items() if not layer.private}
+        owning = {} if self.store.sharing.base else layers
+        seen = {name: layer.keep | layer.reuse for name, layer in layers.items()}
+        subnetwork = Subnetwork(
+            label=self.label,
+            classes=self.own_classes,
+            masks={n: pack_bits(m) for n, m in seen.items() if owning or not m.all()},
+            private=self._private_state(),
+            changes={n: a.changes for n, a in self.layers.items() if a.changes},
+            owned={n: int(a.keep.count_nonzero()) for n, a in owning.items()},
+            reused=sum(int(a.reuse.count_nonzero()) for a in layers.values()),
+            **extras,
+        )
+        ledger = self.store.ledger.claim(
+            {name: layer.keep for name, layer in owning.items()},
+            {name: layer.parameter for name, layer in owning.items()},
+            self.index,
+        )
+        store = self.store.added(subnetwork, ledger)
+        return replace(store, preprocessing=preprocessing or store.preprocessing)

@@ -1,0 +1,1 @@
+"""Files, and plain modules that need no part of this package."""

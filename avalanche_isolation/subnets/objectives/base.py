@@ -1,0 +1,170 @@
+"""What every objective does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation._errors import IsolationError, refusal
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.heads import pad_outputs, width_of
+
+Criterion = Callable[[Any, Tensor], Tensor]
+
+
+class Objective:
+    """What tasks are trained for. A new one needs :meth:`criterion` and :meth:`score`.
+
+    An ``output`` is the network's main output, with a row for each sample and the
+    head's outputs along dimension 1.
+
+    :cvar metric: The name of the score, for tables.
+    :cvar padding: What fills a mixed batch where a task has fewer outputs.
+    """
+
+    metric = "score"
+    padding = math.nan
+
+    def criterion(self) -> Criterion:
+        """The loss to use where the strategy is given no ``criterion``."""
+        raise NotImplementedError
+
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        """How good a batch's answers are, from 0 to 1. Policies and studies read it."""
+        raise NotImplementedError
+
+    def meter(self) -> Meter:
+        """A fresh meter of the score over many batches: by default, their mean."""
+
+        def tally(output: Tensor, y: Tensor) -> Tensor:
+            score = torch.as_tensor(self.score(output, y)).float()
+            return len(y) * torch.stack([score, torch.ones_like(score)])
+
+        return Meter(tally, lambda total: total[0] / total[1])
+
+    def chance(self, outputs: int) -> float:
+        """The score of guessing, in a task with so many outputs."""
+        return 0.0
+
+    def targets(self, y: Tensor) -> Tensor:
+        """A batch's targets in the type and shape that the loss takes.
+
+        :raises IsolationError: If they do not suit this objective.
+        """
+        return y
+
+    def outputs(self, targets: Iterable[Tensor]) -> Sequence[int] | None:
+        """Which of the head's outputs a task needs, from all its batches of targets.
+
+        ``None`` keeps the head as wide as it was built.
+        """
+        return None
+
+    def classes(self, y: Tensor) -> Tensor | None:
+        """One class id for each sample, if there is such a thing."""
+        return None
+
+    def narrow(
+        self, criterion: Any, output: Any, y: Tensor, outputs: tuple[int, ...]
+    ) -> tuple[Any, Any, Tensor]:
+        """Fit a criterion, the network's whole output and targets to a task."""
+        return criterion, output, y
+
+    def loss(
+        self, criterion: Any, output: Any, y: Tensor, outputs: tuple[int, ...]
+    ) -> Tensor:
+        """Apply ``criterion`` to the network's output, in a task with ``outputs``.
+
+        PyTorch's own losses get the main output. Any other criterion gets what the
+        network returned, with its auxiliary outputs, unless it can only take a tensor.
+        """
+        criterion, output, y = self.narrow(criterion, output, y, outputs)
+        if isinstance(output, Tensor) or type(criterion).__module__ == _TORCH_LOSSES:
+            return criterion(batches.main_output(output), y)
+        try:
+            return criterion(output, y)
+        except (TypeError, AttributeError, KeyError):
+            return criterion(batches.main_output(output), y)
+
+    def join(self, parts: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
+        """Put the outputs of several tasks into one batch, each at its ``rows``."""
+        width = max(map(width_of, parts))
+        padded = torch.cat([pad_outputs(part, width, self.padding) for part in parts])
+        return padded[torch.cat(list(rows)).argsort()]
+
+
+_TORCH_LOSSES = nn.MSELoss.__module__
+
+
+class Meter:
+    """Adds up a score over batches, without waiting for the device until the end.
+
+    :param tally: Gives numbers for a batch that can be added over batches. Their
+        second dimension may differ in length.
+    :param summarise: Turns their sum into the score.
+    """
+
+    def __init__(
+        self,
+        tally: Callable[[Tensor, Tensor], Tensor],
+        summarise: Callable[[Tensor], Tensor],
+    ):
+        self._tally, self._summarise = tally, summarise
+        self._total: Tensor | None = None
+
+    def update(self, output: Tensor, y: Tensor) -> None:
+        """Count a batch."""
+        new = self._tally(output.detach().float(), y)
+        if self._total is not None:
+            width = max(width_of(new), width_of(self._total))
+            new = pad_outputs(new, width, 0) + pad_outputs(self._total, width, 0)
+        self._total = new
+
+    def compute(self) -> float:
+        """The score of all the batches so far. It is NaN if there were none."""
+        return math.nan if self._total is None else float(self._summarise(self._total))
+
+
+class Tallied(Objective):
+    """An objective whose score over many batches is not the mean of their scores."""
+
+    def _tally(self, output: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _summarise(self, total: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def score(self, output: Tensor, y: Tensor) -> Tensor:
+        return self._summarise(self._tally(output.detach().float(), y))
+
+    def meter(self) -> Meter:
+        overridden = type(self).score is not Tallied.score
+        return super().meter() if overridden else Meter(self._tally, self._summarise)
+
+
+def is_whole(y: Tensor) -> bool:
+    """Whether ``y`` holds only whole numbers."""
+    return not y.is_floating_point() or bool((y == y.round()).all())
+
+
+def unsuitable(y: Tensor, objective: str, other_remedy: str = "") -> IsolationError:
+    """The refusal of targets, with the objective that would suit them."""
+    if not y.isfinite().all():
+        return refusal(
+            "targets", "they hold NaN or infinity", "leave those samples out"
+        )
+    if not is_whole(y):
+        better = "regression"
+    elif y.dim() > 2:
+        better = "segmentation"
+    elif width_of(y) == 1:
+        better = "classification"
+    else:
+        better = "multilabel" if ((y == 0) | (y == 1)).all() else "regression"
+    reason = f"{batches.describe(y)} does not suit objective={objective!r}"
+    remedies = [f"give objective={better!r}"] * (better != objective) + [other_remedy]
+    return refusal("targets", reason, ", or ".join(filter(None, remedies)))

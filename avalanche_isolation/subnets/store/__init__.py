@@ -1,0 +1,1 @@
+"""What finished tasks have left. Nothing in it is ever written."""

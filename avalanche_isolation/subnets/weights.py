@@ -1,0 +1,167 @@
+"""Task weights: how a task's tensor comes from a shared one, and what is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.subnets.batches import map_tensors
+from avalanche_isolation.subnets.devices import full_precision
+
+_KINDS: dict[str, type[TaskWeights]] = {}
+_BYTES = torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1))
+_PIECE = 2**17
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """Store a Boolean tensor in one bit an entry, on the CPU."""
+    return torch.from_numpy(np.packbits(mask.flatten().cpu().numpy()))
+
+
+def unpack_bits(bits: Tensor, like: Tensor) -> Tensor:
+    """Undo :func:`pack_bits`, with the shape, layout and device of ``like``."""
+    flat = np.unpackbits(bits.cpu().numpy(), count=like.numel())
+    mask = torch.from_numpy(flat.view(bool)).view(like.shape)
+    if like.device.type == "cpu" and like.is_contiguous():
+        return mask
+    return torch.empty_like(like, dtype=torch.bool).copy_(mask)
+
+
+def apply_bits(values: Tensor, bits: Tensor, out: Tensor | None = None) -> Tensor:
+    """``values`` where the packed ``bits`` are set, and 0 elsewhere."""
+    out = torch.empty_like(values) if out is None else out
+    if values.device.type != "cpu" or not values.is_contiguous():
+        return torch.mul(values, unpack_bits(bits, values), out=out)
+    # Looking up eight factors for each byte, in pieces that stay in the processor's
+    # cache, is several times faster than converting a Boolean tensor.
+    table, flat = _BYTES.to(values.dtype), out.view(-1)
+    for start in range(0, len(flat), _PIECE):
+        span = slice(start, start + _PIECE)
+        rows = bits[start // 8 : span.stop // 8].int()
+        factors = table.index_select(0, rows).view(-1)[: len(flat) - start]
+        torch.mul(values.view(-1)[span], factors, out=flat[span])
+    return out
+
+
+class TaskWeights:
+    """A task's own change to the frozen weights of one layer.
+
+    Write a dataclass of tensors and plain numbers with a ``compose`` method, and
+    return its instances from :meth:`Gate.task_weights`. Training and the finished task
+    both call that ``compose``.
+
+    Defining the class registers it. A file names it by ``kind``, which is the class's
+    name unless you write ``class Mine(TaskWeights, kind="my name")``.
+    """
+
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str | None = None):
+        cls.kind = kind or cls.__name__
+        _KINDS[cls.kind] = cls
+
+    def compose(self, shared: Tensor) -> Tensor:
+        """The task's tensor. ``shared`` is 0 where the task sees no frozen weight.
+
+        Do not write to ``shared``. Autocast is off.
+        """
+        raise NotImplementedError
+
+    def pack(self) -> dict[str, Any]:
+        """What the finished task stores: by default, every field."""
+        return dict(vars(self))
+
+    @classmethod
+    def unpack(cls, stored: Mapping[str, Any], shared: Tensor) -> TaskWeights:
+        """Undo :meth:`pack`. ``stored`` is on the CPU; the result suits ``shared``."""
+
+        def placed(each: Tensor) -> Tensor:
+            return each.to(shared if each.is_floating_point() else shared.device)
+
+        return cls(**map_tensors(placed, dict(stored)))
+
+
+@dataclass(frozen=True)
+class Mask(TaskWeights, kind="mask"):
+    """The frozen weights where ``bits`` is 1. It is stored in one bit a weight."""
+
+    bits: Tensor
+
+    def compose(self, shared: Tensor) -> Tensor:
+        return shared * self.bits
+
+    def pack(self) -> dict[str, Any]:
+        return {"bits": pack_bits(self.bits != 0)}
+
+    @classmethod
+    def unpack(cls, stored: Mapping[str, Any], shared: Tensor) -> TaskWeights:
+        return cls(unpack_bits(stored["bits"], shared))
+
+
+@dataclass(frozen=True)
+class LowRank(TaskWeights, kind="low rank"):
+    """The frozen weights plus ``up @ down``: rows by r, and r by all other entries."""
+
+    up: Tensor
+    down: Tensor
+
+    def compose(self, shared: Tensor) -> Tensor:
+        return shared + (self.up @ self.down).view(shared.shape)
+
+
+@dataclass(frozen=True)
+class Factors(TaskWeights, kind="factors"):
+    r"""The frozen weights times the low-rank gate :math:`\sigma(UV)`."""
+
+    u: Tensor
+    v: Tensor
+
+    def compose(self, shared: Tensor) -> Tensor:
+        return shared * torch.sigmoid(self.u @ self.v).view(shared.shape)
+
+
+@dataclass(frozen=True)
+class Change:
+    """Task weights as a finished task holds them: packed, and on the CPU."""
+
+    kind: type[TaskWeights]
+    stored: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, weights: TaskWeights) -> Change:
+        """Pack a copy of ``weights``."""
+        stored = map_tensors(lambda t: t.detach().to("cpu", copy=True), weights.pack())
+        return cls(type(weights), stored)
+
+    @classmethod
+    def named(cls, kind: str, stored: Mapping[str, Any], place: str) -> Change:
+        """Rebuild a change from a file."""
+        if kind not in _KINDS:
+            reason = f"it holds task weights of the kind {kind!r}, which is not defined"
+            raise refusal(place, reason, "import the module with that class first")
+        return cls(_KINDS[kind], map_tensors(lambda t: t.to("cpu", copy=True), stored))
+
+    def unpack(self, shared: Tensor) -> TaskWeights:
+        """The task weights, ready to be composed with ``shared``."""
+        return self.kind.unpack(self.stored, shared)
+
+
+def compose(shared: Tensor, changes: Iterable[TaskWeights]) -> Tensor:
+    """Apply each of ``changes`` in turn."""
+    for change in changes:
+        with full_precision(shared.device):
+            shared = change.compose(shared)
+    return shared
+
+
+def with_direction(name: str, weight: Tensor) -> Tensor:
+    """Keep weight norm from dividing by zero in a row that is all pruned."""
+    if name.endswith(("_v", ".original1")):
+        return weight + (weight == 0).to(weight.dtype) * 1e-6
+    return weight

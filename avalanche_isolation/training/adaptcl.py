@@ -1,0 +1,62 @@
+"""AdaptCL, as its paper describes it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Literal
+
+from typing_extensions import Unpack
+
+from avalanche_isolation.allocation.thresholds import Thresholds
+from avalanche_isolation.reuse import ReuseAll
+from avalanche_isolation.subnets.store.tasks import Sharing
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class AdaptCLPlugin(IsolationPlugin):
+    """:class:`AdaptCL` as a plugin, with the same options."""
+
+    def __init__(
+        self,
+        *,
+        alpha: float | Literal["auto"] = "auto",
+        batch_statistics: bool = False,
+        shared_head: bool = True,
+    ):
+        allocation = Thresholds(alpha)
+        allocation.sharing = Sharing(True, bool(shared_head), bool(batch_statistics))
+        super().__init__(reuse=ReuseAll(), allocation=allocation)
+
+
+class AdaptCL(IsolatingStrategy):
+    r"""Trainable pruning thresholds, with one view of all weights for every domain.
+
+    It needs no task label, and it forgets: frozen weights stay exact, but later ones
+    add to every output. :class:`RoutedAdaptCL` does not.
+
+    :param alpha: The weight of the sparsity loss :math:`\sum e^{-t}`. ``"auto"`` is
+        10 divided by the experience's samples times its epochs under SGD, and six
+        times that under any other optimizer.
+    :param batch_statistics: Normalise each batch by its own statistics in evaluation
+        too, as the authors' code does. A prediction then depends on its batch.
+    :param shared_head: One head, pruned and frozen like any layer, as in the paper.
+        ``False`` gives each task its own, for streams with task labels.
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float | Literal["auto"] = "auto",
+        batch_statistics: bool = False,
+        shared_head: bool = True,
+        **options: Unpack[StrategyOptions],
+    ):
+        plugin = partial(
+            AdaptCLPlugin,
+            alpha=alpha,
+            batch_statistics=batch_statistics,
+            shared_head=shared_head,
+        )
+        super().__init__(isolation=plugin, **options)

@@ -1,0 +1,87 @@
+"""GRAPA, as its source describes it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from typing_extensions import Unpack
+
+from avalanche_isolation._errors import Problem, raise_any
+from avalanche_isolation.allocation import A2CSearch, AllocationPolicy
+from avalanche_isolation.allocation.environment import ETA
+from avalanche_isolation.allocation.searches import search_problems
+from avalanche_isolation.reuse import GradientVote, ReusePolicy
+from avalanche_isolation.training.isolation.checks import option_problems
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class GRAPAPlugin(IsolationPlugin):
+    """:class:`GRAPA` as a plugin, with the same options."""
+
+    def __init__(
+        self,
+        *,
+        reuse: ReusePolicy | None = None,
+        allocation: AllocationPolicy | None = None,
+        budget: float = 1.0,
+        post_prune_epochs: int | None = None,
+        min_retention: float | None = None,
+        alpha: float = 5.0,
+        beta: float = 1.5,
+    ):
+        floor = ETA if min_retention is None else min_retention
+        problems = search_problems(floor, alpha, beta)
+        if allocation is not None and (floor, alpha, beta) != (ETA, 5.0, 1.5):
+            reason = (
+                "min_retention, alpha and beta belong to the search that it replaces"
+            )
+            problems.append(Problem("allocation", reason, "give them to the policy"))
+        raise_any(option_problems(budget, post_prune_epochs), problems)
+        super().__init__(
+            reuse=reuse or GradientVote(),
+            allocation=allocation
+            or A2CSearch(min_retention=floor, alpha=alpha, beta=beta),
+            budget=budget,
+            post_prune_epochs=post_prune_epochs,
+        )
+
+
+class GRAPA(IsolatingStrategy):
+    r"""Reuse by a gradient-consistency vote, and allocation by an A2C search.
+
+    A probe at rate :math:`\rho` that keeps the share :math:`\delta` of the base's
+    held-out score earns :math:`\delta^\alpha \rho^\beta`, or -1 below 0.6.
+
+    :param reuse: A policy in place of the vote.
+    :param allocation: A policy in place of the search.
+    :param budget: The share of the shared weights that all tasks together may own.
+    :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default
+        is a third.
+    :param min_retention: The least :math:`\delta` that the search accepts.
+    """
+
+    def __init__(
+        self,
+        *,
+        reuse: ReusePolicy | None = None,
+        allocation: AllocationPolicy | None = None,
+        budget: float = 1.0,
+        post_prune_epochs: int | None = None,
+        min_retention: float | None = None,
+        alpha: float = 5.0,
+        beta: float = 1.5,
+        **options: Unpack[StrategyOptions],
+    ):
+        plugin = partial(
+            GRAPAPlugin,
+            reuse=reuse,
+            allocation=allocation,
+            budget=budget,
+            post_prune_epochs=post_prune_epochs,
+            min_retention=min_retention,
+            alpha=alpha,
+            beta=beta,
+        )
+        super().__init__(isolation=plugin, **options)

@@ -1,0 +1,68 @@
+"""GRAPAPlus: this package's successor to GRAPA."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from typing_extensions import Unpack
+
+from avalanche_isolation._errors import check_count, raise_any
+from avalanche_isolation.allocation import GradualPruning
+from avalanche_isolation.reuse import LearnedReuse
+from avalanche_isolation.training.isolation.checks import option_problems
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class GRAPAPlusPlugin(IsolationPlugin):
+    """:class:`GRAPAPlus` as a plugin, with the same options."""
+
+    def __init__(
+        self,
+        *,
+        budget: float = 1.0,
+        expected_tasks: int | None = None,
+        post_prune_epochs: int | None = None,
+    ):
+        tasks = 1 if expected_tasks is None else expected_tasks
+        raise_any(
+            option_problems(budget, post_prune_epochs),
+            check_count("expected_tasks", tasks),
+        )
+        super().__init__(
+            reuse=LearnedReuse(),
+            allocation=GradualPruning(expected_tasks),
+            budget=budget,
+            post_prune_epochs=post_prune_epochs,
+        )
+
+
+class GRAPAPlus(IsolatingStrategy):
+    """Learned reuse, and gradual pruning to a size that fits each task.
+
+    It takes no gradient step outside the strategy's own. When nothing is free, a task
+    learns by reuse alone, with a warning.
+
+    :param budget: The share of the shared weights that all tasks together may own.
+        Private copies of tiny layers count against it.
+    :param expected_tasks: The length of the stream, if it is known.
+    :param post_prune_epochs: How many of ``train_epochs`` follow the fixing of the
+        masks. The default is a ninth, and at least one.
+    """
+
+    def __init__(
+        self,
+        *,
+        budget: float = 1.0,
+        expected_tasks: int | None = None,
+        post_prune_epochs: int | None = None,
+        **options: Unpack[StrategyOptions],
+    ):
+        plugin = partial(
+            GRAPAPlusPlugin,
+            budget=budget,
+            expected_tasks=expected_tasks,
+            post_prune_epochs=post_prune_epochs,
+        )
+        super().__init__(isolation=plugin, **options)

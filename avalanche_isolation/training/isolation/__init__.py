@@ -1,0 +1,1 @@
+"""What every isolation method runs on: one plugin, one strategy and one trainer."""

@@ -1,0 +1,213 @@
+"""Driving a task's trainer by the epochs of one Avalanche experience."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor
+
+from avalanche_isolation._errors import raise_any
+from avalanche_isolation.allocation import AllocationPolicy
+from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.reuse import ReusePolicy
+from avalanche_isolation.subnets.active.fitting import TrainingSetup
+from avalanche_isolation.subnets.modules import named_tensors
+from avalanche_isolation.subnets.randomness import seeded
+from avalanche_isolation.subnets.records import TaskRecord
+from avalanche_isolation.training import loaders
+from avalanche_isolation.training.isolation import checks, other_plugins, rehearsal
+from avalanche_isolation.training.isolation.data import (
+    Samples,
+    Split,
+    described,
+    labels_of,
+    outputs_of,
+)
+from avalanche_isolation.training.isolation.trainer import TaskTrainer
+from avalanche_isolation.training.loop import stepping_of
+from avalanche_isolation.training.ranks import Ranks
+
+_LEAST_EVAL_BATCH = 64
+
+
+class EpochDriver:
+    """Turns a strategy's data, epochs and steps into the calls of a ``TaskTrainer``.
+
+    Building one checks the experience, and rehearses it on a few samples.
+
+    :param epochs_after: The epochs after pruning, or ``None`` for the policy's share.
+    :param arguments: The keywords that ``train`` was given.
+    :raises IsolationError: If the experience cannot be learned. No task has changed.
+    """
+
+    def __init__(
+        self,
+        strategy: SupervisedTemplate,
+        policies: tuple[ReusePolicy, AllocationPolicy],
+        budget: float,
+        epochs_after: int | None,
+        arguments: dict[str, Any],
+    ):
+        self.strategy, self.policies, self.budget = strategy, policies, budget
+        self.dispatcher: Dispatcher = strategy.model.dispatcher
+        self.ranks: Ranks = getattr(strategy, "_ranks", Ranks())
+        self.arguments = arguments
+        self.holds_out = any(policy.holds_out for policy in policies)
+        self.trainer: TaskTrainer | None = None
+        epochs, share = strategy.train_epochs, policies[1].retraining
+        self.retrains = share > 0 if epochs_after is None else epochs_after > 0
+        if epochs_after is None:
+            epochs_after = min(max(int(epochs * share + 1e-9), share > 0), epochs - 1)
+        self.epochs_after, self.base_epochs = epochs_after, epochs - epochs_after
+        with seeded("preflight"):
+            self._check()
+
+    def _check(self) -> None:
+        strategy, dispatcher, allocation = (
+            self.strategy,
+            self.dispatcher,
+            self.policies[1],
+        )
+        experience, data = strategy.experience, strategy.experience.dataset
+        raise_any(
+            self.ranks.problems(
+                samples=len(data),
+                subnetworks=strategy.model.subnetworks,
+                train_mb_size=strategy.train_mb_size,
+                train_epochs=strategy.train_epochs,
+            ),
+            checks.optimizer_problems(dispatcher.module, strategy.optimizer),
+            checks.experience_problems(experience, dispatcher, allocation.sharing),
+            checks.budget_problems(dispatcher, self.budget, allocation),
+            rehearsal.optimizer_problems(strategy.optimizer) if self.holds_out else [],
+        )
+        batch = next(self._samples(data.eval(), rehearsal.SAMPLES)())
+        next(self._samples(data.train(), rehearsal.SAMPLES)())
+        classes = outputs_of(experience, dispatcher.objective, self._collating)
+        raise_any(self.ranks.problems(classes=classes))
+        self.class_names, self.preprocessing = described(experience)
+        dispatcher.free_memory()
+        if not dispatcher.store.next_id:
+            dispatcher.rest()  # A loaded model without tasks becomes an untouched one.
+            self.ranks.align(named_tensors(dispatcher.module).values())
+            seed = self.ranks.agreed(dispatcher.store.seed)
+            dispatcher.store = replace(dispatcher.store, seed=seed)
+        criterion = strategy._criterion.criterion
+        dispatcher.store, self.classes, self.criterion = rehearsal.rehearse(
+            dispatcher, allocation.sharing, batch, classes, criterion
+        )
+        self.has_classes = dispatcher.objective.classes(batch[1]) is not None
+
+    @property
+    def _collating(self) -> dict[str, Any]:
+        return {k: v for k, v in self.arguments.items() if k == "collate_fn" and v}
+
+    def _samples(self, dataset: Any, size: int, **options: Any) -> Samples:
+        objective, device = self.dispatcher.objective, self.strategy.device
+        return Samples(dataset, size, objective, device, self._collating | options)
+
+    def _training_samples(self, rows: list[int]) -> tuple[Samples, int]:
+        """The batches of a trial on ``rows``, and their number of steps."""
+        given = loaders.loader_options(self.arguments)
+        sampling = {name: given[name] for name in given.keys() & loaders.SAMPLING}
+        sampling = loaders.within(sampling, rows, len(self.split.whole))
+        size = self.strategy.train_mb_size
+        samples = self._samples(self.split.subset(rows), size, **sampling)
+        return samples, self.stepping.steps(len(samples))
+
+    def _plain_samples(self, dataset: Any) -> Samples:
+        size = max(self.strategy.train_mb_size, _LEAST_EVAL_BATCH)
+        return self._samples(dataset.eval(), size)
+
+    def hold_out(self) -> None:
+        """Take a tenth of the strategy's data away, if a policy asks for that."""
+        strategy, store = self.strategy, self.dispatcher.store
+        classes = self.classes if self.has_classes else None
+        with seeded(store.seed, store.next_id, "held out"):
+            self.split = Split(
+                strategy.adapted_dataset, strategy.experience, classes, self.holds_out
+            )
+        strategy.adapted_dataset = self.split.subset(self.split.rest)
+
+    def start(self) -> None:
+        """Begin the task."""
+        strategy, split = self.strategy, self.split
+        task = self.dispatcher.begin(labels_of(strategy.experience)[0], self.classes)
+        strategy.make_optimizer(reset_optimizer_state=True)  # It takes the new head.
+        stepping = stepping_of(strategy)
+        together = stepping.accumulate * self.ranks.count
+        self.stepping = replace(stepping, accumulate=together)
+        names = {id(p): name for name, p in task.module.named_parameters()}
+        groups, (train, steps) = (
+            strategy.optimizer.param_groups,
+            self._training_samples(split.own_rest),
+        )
+        setup = TrainingSetup(
+            train=train,
+            held_out=self._plain_samples(split.subset(split.held_out))
+            if split.held_out
+            else None,
+            samples=len(split.own),
+            steps=steps,
+            epochs=strategy.train_epochs,
+            objective=self.dispatcher.objective,
+            criterion=self.criterion,
+            optimizer=strategy.optimizer,
+            groups=[
+                [names[id(p)] for p in g["params"] if id(p) in names] for g in groups
+            ],
+            # A warm-up starts near 0, where a vote would learn nothing.
+            rates=[max(g["lr"], g.get("initial_lr", 0)) for g in groups],
+            stepping=self.stepping,
+            budget=self.budget,
+            record=TaskRecord(task.index, task.label),
+        )
+        self.trainer = TaskTrainer(
+            self.dispatcher, task, self.policies, setup, self.ranks, self.retrains
+        )
+        self.trainer.start()
+        other_plugins.restart_early_stopping(strategy, task.label)
+
+    def start_epoch(self) -> None:
+        """Once the base epochs are over, prune, and hand the others all the data."""
+        strategy, split, trainer = self.strategy, self.split, self.trainer
+        due = strategy.clock.train_exp_epochs == self.base_epochs
+        if trainer is not None and due and not strategy._stop_training:
+            trainer.prune(*self._training_samples(split.own))
+            if len(split.rest) < len(split.whole):
+                split.training = list(range(len(split.whole)))
+                other_plugins.train_on(strategy, split.whole, self.arguments)
+            other_plugins.restart_early_stopping(strategy, trainer.task.label)
+
+    def step(self) -> None:
+        """Called before each step of the strategy's optimizer."""
+        strategy, trainer = self.strategy, self.trainer
+        assert trainer is not None
+        steps = self.base_epochs * stepping_of(strategy).steps(len(strategy.dataloader))
+        rates = [group["lr"] for group in strategy.optimizer.param_groups]
+        trainer.step(
+            min((trainer.steps + 1) / steps, 1), rates, strategy.loss, self._score
+        )
+
+    def _score(self) -> Tensor:
+        return self.dispatcher.objective.score(
+            self.strategy.mb_output, self.strategy.mb_y
+        )
+
+    def finish(self) -> None:
+        """Freeze the task."""
+        strategy, trainer = self.strategy, self.trainer
+        assert trainer is not None
+        # No later step needs these three dense copies, and the peak is still to come.
+        strategy.optimizer.state.clear()
+        trainer.task.module.zero_grad()
+        if (
+            not trainer.pruned
+        ):  # Training stopped early, or has no epochs after pruning.
+            trainer.prune(*self._training_samples(self.split.own))
+            if trainer.retrains:
+                trainer.retrain(self.epochs_after or strategy.train_epochs / 3)
+        plain = self._plain_samples(strategy.experience.dataset)
+        trainer.finish(plain, self.class_names, self.preprocessing)

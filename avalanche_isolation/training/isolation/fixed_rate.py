@@ -1,0 +1,41 @@
+"""What PackNet, H2 and GrowBrain have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from typing_extensions import Unpack
+
+from avalanche_isolation.allocation import FixedRate
+from avalanche_isolation.reuse import ReusePolicy
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class AtFixedRate(IsolatingStrategy):
+    """Prunes a fixed share of the free weights for each task.
+
+    :param rate: The share of the free weights that is pruned, or one for each task.
+    :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default
+        is a third.
+    """
+
+    _reuse: ClassVar[type[ReusePolicy]]
+
+    def __init__(
+        self,
+        *,
+        rate: float | Sequence[float] = 0.75,
+        post_prune_epochs: int | None = None,
+        **options: Unpack[StrategyOptions],
+    ):
+        def plugin() -> IsolationPlugin:
+            return IsolationPlugin(
+                reuse=self._reuse(),
+                allocation=FixedRate(rate),
+                post_prune_epochs=post_prune_epochs,
+            )
+
+        super().__init__(isolation=plugin, **options)

@@ -1,0 +1,107 @@
+"""Fitting an experience's route, and warning when it cannot be told from another."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.routing.base import (
+    Route,
+    Router,
+    Scorer,
+    features_of,
+    usable_rows,
+    working_device,
+)
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.devices import all_finite, full_precision
+from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.store.tasks import TaskStore
+
+#: A route is fitted to about this many samples.
+FIT_SAMPLES = 6000
+_CHECK_SAMPLES = 256
+_RIVALS = 16  # Only the newest are checked, so that a task's time does not grow.
+_CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
+
+
+class Evidence(NamedTuple):
+    """What a route was fitted to, on the CPU."""
+
+    features: list[Tensor]
+    classes: Tensor | None
+
+    def rows(self, rows: Tensor | slice) -> Evidence:
+        """The evidence of some samples."""
+        classes = None if self.classes is None else self.classes[rows]
+        return Evidence([block[rows] for block in self.features], classes)
+
+
+def input_kind(router: Router, store: TaskStore, x: Inputs, network: nn.Module) -> Any:
+    """The kind of the earlier tasks' inputs, or else that of ``x``."""
+    routes = (s.route for s in store.subnetworks.values() if s.route is not None)
+    route = next(routes, None)
+    return router.describe(x, network) if route is None else route["kind"]
+
+
+def _fitted(router: Router, kind: Any, evidence: Evidence) -> Route:
+    with full_precision(torch.device("cpu")):
+        fit = router.fit(*evidence)
+    return {"kind": kind, "blocks": batches.map_tensors(Tensor.cpu, fit)}
+
+
+def fit_route(
+    router: Router,
+    kind: Any,
+    samples: Iterable[tuple[Inputs, Tensor]],
+    objective: Objective,
+) -> tuple[Route, Evidence]:
+    """Fit a route to one experience, without the samples that would ruin it."""
+    features, parts, classes = router.features(kind).eval(), [], []
+    for x, y in samples:
+        parts.append(features_of(features.to(working_device(y.device)), x))
+        classes.append(objective.classes(y))
+    blocks = [torch.cat(block).cpu() for block in zip(*parts, strict=True)]
+    known = None if classes[0] is None else torch.cat(classes).cpu()  # type: ignore[arg-type]
+    evidence = Evidence(blocks, known).rows(usable_rows(blocks))
+    route = _fitted(router, kind, evidence) if len(evidence.features[0]) else None
+    if route is None or not all_finite(batches.tensors_in(route)):
+        reason = "the inputs' features are NaN, infinite or huge"
+        raise refusal("router", reason, "scale the inputs, or give router=False")
+    return route, evidence
+
+
+@torch.no_grad()
+def warn_if_confused(
+    router: Router, store: TaskStore, evidence: Evidence, score: Callable[[int], float]
+) -> None:
+    """Warn if an older subnetwork takes many of the newest one's samples, and is worse.
+
+    A task that merely comes back is no fault.
+
+    :param score: Gives a subnetwork's score on the newest one's samples.
+    """
+    count = min(_CHECK_SAMPLES, len(evidence.features[0]) // 4)
+    *older, index = list(store.subnetworks)[-_RIVALS - 1 :]
+    if not older or count < 16:
+        return
+    routes: Sequence[Any] = [store.subnetworks[i].route for i in (*older, index)]
+    unbiased = _fitted(router, routes[-1]["kind"], evidence.rows(slice(count, None)))
+    with full_precision(torch.device("cpu")):
+        scorer = Scorer(router, [*routes[:-1], unbiased]).cpu()
+        scores = scorer.score(evidence.rows(slice(count)).features)
+    shares = (scores[:, :-1] > scores[:, -1:]).float().mean(0)
+    rival, share = older[int(shares.argmax())], float(shares.max())
+    if share >= _CONFUSED and score(rival) < 0.7 * score(index):
+        warnings.warn(
+            f"The inputs of subnetwork {index} look like those of subnetwork {rival}, "
+            f"which would take {share:.0%} of them and answers them differently. "
+            "Routing cannot tell the two apart: predict with task labels.",
+            stacklevel=2,
+        )

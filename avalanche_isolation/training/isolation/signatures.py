@@ -1,0 +1,62 @@
+"""Showing a strategy's inherited arguments, to editors and to ``help``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import Required, TypedDict
+
+from avalanche_isolation.routing import Router
+from avalanche_isolation.subnets.head_search import HeadPaths
+from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.training.loop import Precision
+
+
+class StrategyOptions(TypedDict, total=False):
+    """The arguments of :class:`IsolatingStrategy`, for ``**options: Unpack[...]``."""
+
+    model: Required[nn.Module]
+    optimizer: Required[Optimizer]
+    head: HeadPaths
+    router: bool | Router
+    objective: str | Objective | None
+    criterion: Any
+    train_mb_size: int
+    train_epochs: int
+    eval_mb_size: int | None
+    device: str | torch.device
+    plugins: Sequence[Any] | None
+    evaluator: Any
+    eval_every: int
+    peval_mode: str
+    precision: Precision
+    accumulate: int
+    channels_last: bool
+    distributed: bool
+
+
+def inherit_arguments(strategy: Any, parent: Any) -> None:
+    """Spell out in a strategy's signature and docstring what its ``**options`` are."""
+    own = inspect.signature(strategy.__init__)
+    named = [p for p in own.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    if len(named) == len(own.parameters):
+        return
+    inherited = [
+        p
+        for p in inspect.signature(parent.__init__).parameters.values()
+        if p.kind is p.KEYWORD_ONLY
+        and p.name not in (*own.parameters, "isolation", "_plugin")
+    ]
+    required = [p for p in inherited if p.name in ("model", "optimizer")]
+    ordered = [*required, *named, *(p for p in inherited if p not in required)]
+    ordered.sort(key=lambda parameter: parameter.kind)
+    strategy.__init__.__signature__ = own.replace(parameters=ordered)
+    text = inspect.cleandoc(parent.__doc__ or "")
+    if strategy.__doc__ and ":param model:" in text:
+        shared = text[text.index(":param model:") :]
+        strategy.__doc__ = f"{inspect.cleandoc(strategy.__doc__)}\n\n{shared}"

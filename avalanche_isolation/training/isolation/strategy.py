@@ -1,0 +1,280 @@
+"""What every isolating strategy does around its plugin."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from avalanche.training.plugins.evaluation import default_evaluator
+from torch import Tensor, nn
+from torch.distributed import is_initialized
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from avalanche_isolation._errors import (
+    IsolationError,
+    Problem,
+    check_count,
+    raise_any,
+    refusal,
+)
+from avalanche_isolation.models import IsolatedModel, state
+from avalanche_isolation.routing import Router
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.head_search import HeadPaths
+from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.io.records import records_from_tree, records_tree
+from avalanche_isolation.subnets.layout import model_problems
+from avalanche_isolation.subnets.objectives import Objective, as_objective
+from avalanche_isolation.subnets.randomness import set_random_state
+from avalanche_isolation.subnets.records import TaskRecord
+from avalanche_isolation.training import loaders
+from avalanche_isolation.training.isolation import checks, other_plugins
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import inherit_arguments
+from avalanche_isolation.training.loop import Precision, WholeBatches
+from avalanche_isolation.training.ranks import GroupRanks, Ranks
+
+#: A plugin, or what builds it, so that its problems are listed with all others.
+Isolation = IsolationPlugin | Callable[[], IsolationPlugin]
+
+
+def _model_problems(
+    model: nn.Module, head: HeadPaths, router: bool | Router, objective: object
+) -> list[Problem]:
+    if isinstance(model, DistributedDataParallel):
+        reason = "it is wrapped in DistributedDataParallel"
+        return [Problem("model", reason, "give the network, and distributed=True")]
+    if not isinstance(model, IsolatedModel):
+        return model_problems(model, head)
+    routes = router is True or (router or None) is model.dispatcher.router
+    given = model.objective if objective is None else as_objective(objective)  # type: ignore[arg-type]
+    if head is None and routes and given == model.objective:
+        return []
+    reason = (
+        "it is an IsolatedModel already, so head, router and objective come too late"
+    )
+    return [Problem("model", reason, "give them to IsolatedModel")]
+
+
+def _built(isolation: Isolation | None) -> IsolationPlugin:
+    plugin = isolation() if callable(isolation) else isolation
+    if not isinstance(plugin, IsolationPlugin):
+        raise refusal(
+            "isolation", f"{plugin!r} is no method", "give an IsolationPlugin"
+        )
+    return plugin
+
+
+class _WithAuxiliaryOutputs(nn.Module):
+    """Shows DistributedDataParallel every output, so that it awaits all gradients."""
+
+    def __init__(self, model: IsolatedModel):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Any) -> tuple[Tensor, list[Tensor]]:
+        main, answers = self.model(x), self.model.dispatcher.context.answers
+        return main, batches.tensors_in([answer.output for answer in answers])
+
+
+class IsolatingStrategy(WholeBatches):
+    """A ``SupervisedTemplate`` over one isolation plugin.
+
+    :param isolation: The method's :class:`IsolationPlugin`, or what builds it.
+    :param model: A plain network, which is wrapped, or an ``IsolatedModel``.
+    :param optimizer: Any optimizer over the network's parameters.
+    :param head: The path of the network's output layer, if it is not found by itself.
+    :param router: Fit a router, so that samples need no task label. It may be your own
+        :class:`~avalanche_isolation.routing.Router`.
+    :param objective: ``"classification"`` (the default), ``"multilabel"``,
+        ``"regression"``, ``"segmentation"``, or an
+        :class:`~avalanche_isolation.subnets.Objective`.
+    :param criterion: The loss; by default the objective's, such as cross-entropy.
+    :param plugins: They run before the method's own. The list is not changed.
+    :param precision: ``"bf16"`` or ``"fp16"`` trains under autocast.
+    :param accumulate: The number of batches whose gradients make one step.
+    :param channels_last: Train on images in that memory format.
+    :param distributed: Train under ``DistributedDataParallel`` in the default process
+        group. Each rank takes ``train_mb_size`` samples a step.
+    :raises IsolationError: With every problem of the model and the options.
+    """
+
+    model: IsolatedModel
+
+    def __init_subclass__(cls, **kwargs: Any):
+        super().__init_subclass__(**kwargs)
+        parent = next(c for c in cls.__mro__[1:] if issubclass(c, IsolatingStrategy))
+        inherit_arguments(cls, parent)
+
+    def __init__(
+        self,
+        *,
+        isolation: Isolation | None = None,
+        model: nn.Module,
+        optimizer: Optimizer,
+        head: HeadPaths = None,
+        router: bool | Router = True,
+        objective: str | Objective | None = None,
+        criterion: Any = None,
+        train_mb_size: int = 64,
+        train_epochs: int = 9,
+        eval_mb_size: int | None = 256,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[Any] | None = None,
+        evaluator: Any = default_evaluator,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
+        precision: Precision = "fp32",
+        accumulate: int = 1,
+        channels_last: bool = False,
+        distributed: bool = False,
+        _plugin: Isolation | None = None,  # The name of ``isolation`` in release 0.1.
+        **kwargs: Any,
+    ):
+        problems = _model_problems(model, head, router, objective)
+        if isinstance(model, nn.Module):
+            problems += checks.optimizer_problems(model, optimizer)
+        if distributed and not is_initialized():
+            remedy = "start with torchrun, and call init_process_group first"
+            problems.append(Problem("distributed", "there is no process group", remedy))
+        try:
+            self._isolation = _built(isolation or _plugin)
+        except IsolationError as error:
+            problems += error.problems
+        raise_any(
+            problems,
+            check_count("train_epochs", train_epochs),
+            check_count("train_mb_size", train_mb_size),
+            check_count("eval_mb_size", 1 if eval_mb_size is None else eval_mb_size),
+        )
+        if not isinstance(model, IsolatedModel):
+            objective = objective or "classification"
+            model = IsolatedModel(model, head=head, router=router, objective=objective)
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=model.objective.criterion() if criterion is None else criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            plugins=[*(plugins or ()), self._isolation],
+            evaluator=evaluator,
+            eval_every=eval_every,
+            peval_mode=peval_mode,
+            precision=precision,
+            accumulate=accumulate,
+            channels_last=channels_last,
+            **kwargs,
+        )
+        self._ranks = GroupRanks(self.device) if distributed else Ranks()
+        self._replica: DistributedDataParallel | None = None
+        epochs_after = self._isolation.post_prune_epochs
+        raise_any(checks.setup_problems(self, IsolationPlugin, epochs_after))
+
+    @property
+    def records(self) -> list[TaskRecord]:
+        """The votes, probes and rate of each finished experience."""
+        return self._isolation.records
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> Any:
+        """Train as Avalanche does. An experience that fails can be trained again."""
+        try:
+            return super().train(experiences, eval_streams, **kwargs)
+        except BaseException:
+            self._isolation._recover(self)
+            self._train_cleanup()
+            raise
+        finally:
+            self._replica = None
+
+    def _loader(self, size: int, options: dict[str, Any]) -> Any:
+        driver = self._isolation._driver
+        if self.is_training and isinstance(self._ranks, GroupRanks):
+            reason, remedy = "the ranks share out each epoch themselves", "leave it out"
+            raise_any(
+                Problem(n, reason, remedy) for n in loaders.SAMPLING if n in options
+            )
+            return loaders.Shard(self._ranks, self.adapted_dataset, size, options)
+        if self.is_training and driver is not None:
+            options = loaders.within(
+                options, driver.split.training, len(driver.split.whole)
+            )
+        return super()._loader(size, options)
+
+    def _to_device(self) -> None:
+        self._isolation._to_device(self)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        self._replica = None
+        super()._before_training_exp(**kwargs)
+        if isinstance(self._ranks, GroupRanks):  # Each task has a head of its own.
+            self._replica = DistributedDataParallel(
+                _WithAuxiliaryOutputs(self.model), find_unused_parameters=True
+            )
+
+    def _logits(self) -> Tensor:
+        if self._replica is not None and self.is_training:
+            return self._replica(self.mb_x)[0]
+        context = self.model.dispatcher.context
+        if context.x is self.mb_x and context.labels is not None:
+            return self.model(context.x, context.labels)
+        return super()._logits()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the run, between experiences, to one safetensors file, atomically.
+
+        It holds the model, the policies' state, the records, the optimizer's and
+        schedulers' settings, the clock and the random streams, and no data. The
+        optimizer's moments start afresh with each experience, so none are needed.
+        """
+        if self.model.dispatcher.active is not None:
+            remedy = "save between calls of train, or in a plugin's after_training"
+            raise refusal("save", "an experience is in training", remedy)
+        for plugin in self.plugins:
+            if hasattr(plugin, "storage_policy"):
+                name = type(plugin).__name__
+                warnings.warn(f"The samples in {name} are not saved.", stacklevel=2)
+        run = self._isolation._state(self) | {
+            "method": self._method(),
+            "records": records_tree(self.records),
+        }
+        files.write(path, state.model_tree(self.model.dispatcher) | {"run": run})
+
+    def _method(self) -> str:
+        plugin, schedule = self._isolation, other_plugins.schedule_state(self)
+        parts = plugin.reuse, plugin.allocation, self.optimizer
+        return (
+            f"{', '.join(type(part).__name__ for part in parts)}, "
+            f"{len(schedule['groups'])} parameter group(s) and "
+            f"{len(schedule['schedulers'])} scheduler(s)"
+        )
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Continue from a file of :meth:`save`, in a strategy built alike.
+
+        ``clock.train_exp_counter`` then gives the next experience.
+
+        :raises IsolationError: If the file does not fit. Nothing has then changed.
+        """
+        place, dispatcher = os.fspath(path), self.model.dispatcher
+        tree = files.read(path)
+        if "run" not in tree:
+            reason = "it holds a model and no run"
+            raise refusal(place, reason, "open it with IsolatedModel.load")
+        run = tree["run"]
+        if run["method"] != self._method():
+            reason = f"it was run with {run['method']}, not with {self._method()}"
+            raise refusal(place, reason, "build the strategy as it was built then")
+        loaded = state.load_into(dispatcher, tree, place)
+        if loaded[2] != dispatcher.objective:
+            reason = f"it was trained with the objective {loaded[2]}"
+            raise refusal(place, reason, "build the strategy as it was built then")
+        self._isolation._set_state(self, run)
+        self._isolation.records = records_from_tree(run["records"])
+        state.adopt(dispatcher, loaded)
+        set_random_state(run["random"])

@@ -1,0 +1,127 @@
+"""Loaders that honour the arguments of ``train`` and ``eval``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader
+
+from avalanche_isolation._errors import Problem
+from avalanche_isolation.benchmarks.loading import batch_loader
+from avalanche_isolation.training.ranks import GroupRanks
+
+#: Arguments of ``DataLoader`` that choose the samples, and so suit one dataset only.
+SAMPLING = ("sampler", "batch_sampler")
+#: Those that Avalanche's own strategies take and then ignore.
+IGNORED_BY_AVALANCHE = (
+    *SAMPLING,
+    *("collate_fn", "generator", "worker_init_fn", "prefetch_factor", "timeout"),
+    *("multiprocessing_context", "in_order"),
+)
+_KNOWN = (
+    *IGNORED_BY_AVALANCHE,
+    *("shuffle", "drop_last", "num_workers", "pin_memory", "persistent_workers"),
+)
+
+
+def loader_options(given: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
+    """The keywords that are meant for a loader; any others are for plugins."""
+    names = (name for name in _KNOWN if name not in left_out)
+    return {name: given[name] for name in names if given.get(name) is not None}
+
+
+def argument_problems(given: Mapping[str, Any]) -> list[Problem]:
+    """Check the keywords of ``train`` or ``eval``."""
+    remedy = "set the strategy's train_mb_size and eval_mb_size"
+    return [Problem("batch_size", "it would be ignored", remedy)] * (
+        "batch_size" in given
+    )
+
+
+def make_loader(dataset: Any, size: int, options: Mapping[str, Any]) -> Any:
+    """Slice whole batches if ``dataset`` allows it, and else use a ``DataLoader``."""
+    options = {"shuffle": False, **options}
+    sliced = batch_loader(dataset, batch_size=size, **options)
+    if sliced is not None:
+        return sliced
+    options = {"batch_size": size, "collate_fn": dataset.collate_fn, **options}
+    if not options.get("num_workers"):
+        options.pop("persistent_workers", None)
+    if options.keys() & SAMPLING:
+        options["shuffle"] = False
+    if "batch_sampler" in options:
+        options |= {"batch_size": 1, "drop_last": False}
+    return DataLoader(dataset, **options)
+
+
+@dataclass(frozen=True)
+class _Within:
+    """A user's sampler, for a subset of the dataset that it was made for."""
+
+    sampler: Any
+    places: dict[int, int]
+    share: float
+
+    def __len__(self) -> int:
+        return max(round(len(self.sampler) * self.share), 1)
+
+    def _rows(self, rows: Iterable[Any]) -> Iterator[int]:
+        return (self.places[int(row)] for row in rows if int(row) in self.places)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rows(self.sampler)
+
+
+class _BatchesWithin(_Within):
+    def __iter__(self) -> Iterator[Any]:
+        return filter(None, (list(self._rows(batch)) for batch in self.sampler))
+
+
+def within(options: Mapping[str, Any], rows: list[int], total: int) -> dict[str, Any]:
+    """Options whose samplers skip all but ``rows``, for the subset of those rows."""
+    changed = dict(options)
+    if len(rows) < total and options.keys() & SAMPLING:
+        places = {row: place for place, row in enumerate(rows)}
+        if options.get("sampler") is not None:
+            changed["sampler"] = _Within(options["sampler"], places, len(rows) / total)
+        if options.get("batch_sampler") is not None:
+            changed["batch_sampler"] = _BatchesWithin(
+                options["batch_sampler"], places, 1
+            )
+    return changed
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's batches of a dataset, dealt afresh for each epoch.
+
+    A few samples repeat where that gives every rank equally many.
+
+    :param options: Further arguments of :class:`torch.utils.data.DataLoader`.
+    """
+
+    ranks: GroupRanks
+    dataset: Any
+    size: int
+    options: dict[str, Any]
+
+    def _loader(self, order: torch.Tensor) -> Any:
+        count, total = self.ranks.count, len(order)
+        places = torch.arange(distributed.get_rank(), total + -total % count, count)
+        part = self.dataset.subset(order[places % total].tolist())
+        return make_loader(part, self.size, {**self.options, "shuffle": False})
+
+    def __len__(self) -> int:
+        samples = -(-len(self.dataset) // self.ranks.count)
+        if self.options.get("drop_last"):
+            return samples // self.size
+        return -(-samples // self.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        shuffle = self.options["shuffle"]
+        order = (torch.randperm if shuffle else torch.arange)(len(self.dataset))
+        return iter(self._loader(self.ranks.agreed(order)))

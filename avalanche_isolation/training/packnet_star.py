@@ -1,0 +1,48 @@
+"""PackNet*, the baseline of AdaptCL's paper."""
+
+from __future__ import annotations
+
+from typing_extensions import Unpack
+
+from avalanche_isolation.allocation import LinearDecay
+from avalanche_isolation.allocation.base import FromZero
+from avalanche_isolation.reuse import ReuseAll
+from avalanche_isolation.subnets import Gate, Trial
+from avalanche_isolation.subnets.store.tasks import Sharing
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class _EqualShares(LinearDecay):
+    def gate(self, trial: Trial) -> Gate | None:
+        return FromZero() if trial.subnetwork else None
+
+
+class PackNetStar(IsolatingStrategy):
+    """PackNet with equal shares, evaluated with all weights and no task label.
+
+    :param expected_tasks: The number of shares.
+    :param batch_statistics: As for :class:`AdaptCL`.
+    :param shared_head: As for :class:`AdaptCL`.
+    :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default
+        is a third.
+    """
+
+    def __init__(
+        self,
+        *,
+        expected_tasks: int,
+        batch_statistics: bool = False,
+        shared_head: bool = True,
+        post_prune_epochs: int | None = None,
+        **options: Unpack[StrategyOptions],
+    ):
+        def plugin() -> IsolationPlugin:
+            shares = _EqualShares(expected_tasks)
+            shares.sharing = Sharing(True, bool(shared_head), bool(batch_statistics))
+            return IsolationPlugin(
+                reuse=ReuseAll(), allocation=shares, post_prune_epochs=post_prune_epochs
+            )
+
+        super().__init__(isolation=plugin, **options)

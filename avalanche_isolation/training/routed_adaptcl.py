@@ -1,0 +1,39 @@
+"""RoutedAdaptCL: this package's successor to AdaptCL."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Literal
+
+from typing_extensions import Unpack
+
+from avalanche_isolation.allocation.scheduled_thresholds import ScheduledThresholds
+from avalanche_isolation.reuse import LearnedReuse
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class RoutedAdaptCLPlugin(IsolationPlugin):
+    """:class:`RoutedAdaptCL` as a plugin, with the same options."""
+
+    def __init__(self, *, alpha: float | Literal["auto"] = "auto"):
+        super().__init__(reuse=LearnedReuse(), allocation=ScheduledThresholds(alpha))
+
+
+class RoutedAdaptCL(IsolatingStrategy):
+    """AdaptCL's learned sparsity, with a view, norms, biases and a head per domain.
+
+    The model's router chooses the view, so no task label is needed and no view changes.
+
+    :param alpha: The weight of the sparsity loss. ``"auto"`` pushes just so that domain
+        ``i`` keeps about ``1 / (i + 3)`` of the free weights.
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float | Literal["auto"] = "auto",
+        **options: Unpack[StrategyOptions],
+    ):
+        super().__init__(isolation=partial(RoutedAdaptCLPlugin, alpha=alpha), **options)

@@ -1,1 +1,0 @@
-"""Strategies: each is a thin ``SupervisedTemplate`` over a plugin."""
