@@ -1,0 +1,68 @@
+"""What was written, and programmed, against a release keeps working."""
+
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from avalanche_isolation import IsolatedModel
+from tests.core import helpers as h
+from tests.formats import samples
+
+HERE = Path(__file__).parent
+ANSWERS = {
+    folder.name: json.loads((folder / "answers.json").read_text())
+    for folder in sorted(HERE.glob("v[0-9]"))
+}
+
+
+def check_answers(model, expected):
+    for key, values in samples.answers(model).items():
+        found, stored = torch.tensor(values), torch.tensor(expected[key])
+        torch.testing.assert_close(found, stored, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [(v, name) for v, names in ANSWERS.items() for name in names]
+)
+def test_a_stored_run_answers_the_same_and_goes_on(version, name, tmp_path):
+    strategy, benchmark = samples.strategy(name), samples.benchmark()
+    strategy.restore(HERE / version / f"{name}.safetensors")
+    check_answers(strategy.model, ANSWERS[version][name])
+    strategy.train(benchmark.train_stream[strategy.clock.train_exp_counter :])
+    if name not in ("AdaptCL", "PackNetStar"):  # Their frozen norms suit task 0 alone.
+        assert h.accuracy(strategy.model.eval(), benchmark, 2) > 0.6
+    if name not in ("AdaptCL", "PackNetStar", "FineTuning", "FairLwF", "FairEWC"):
+        check_answers(strategy.model, ANSWERS[version][name])
+    strategy.save(tmp_path / "again")
+    again = samples.strategy(name)
+    again.restore(tmp_path / "again")
+    assert h.same_logits(again.model.eval(), strategy.model.eval(), benchmark)
+    assert getattr(again, "records", []) == getattr(strategy, "records", [])
+
+
+@pytest.mark.parametrize("version", ANSWERS)
+def test_a_stored_model_and_state_dict_answer_the_same_and_go_on(version):
+    loaded = IsolatedModel.load(HERE / version / "model.safetensors", samples.network())
+    filled = IsolatedModel(samples.network())
+    filled.load_state_dict(load_file(HERE / version / "state_dict.safetensors"))
+    for model in loaded, filled:
+        h.make(h.quick, model).train(samples.benchmark().train_stream[2])
+        assert model.subnetworks == {0: 0, 1: 1, 2: 2}
+        check_answers(model, ANSWERS[version]["GrowBrain"])
+
+
+def test_every_released_name_and_argument_is_there():
+    for line in (HERE / "released-names.txt").read_text().splitlines():
+        path, *arguments = line.split()
+        path, _, member = path.partition(":")
+        module, _, name = f"avalanche_isolation.{path}".rpartition(".")
+        found = getattr(import_module(module), name)
+        found = getattr(found, member) if member else found
+        if arguments:
+            present = inspect.signature(found).parameters
+            assert [a for a in arguments if a not in present] == [], line
