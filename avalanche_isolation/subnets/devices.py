@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -43,3 +45,12 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     floats = [t.detach() for t in tensors if t.is_floating_point() and t.numel()]
     ends = [end.float().to(floats[0].device) for t in floats for end in t.aminmax()]
     return not ends or bool(torch.stack(ends).isfinite().all())
+
+
+def release_freed_memory() -> None:
+    """Have glibc hand back the gaps that freed tensors left between living ones.
+
+    Activations are too large to fill them, so they would add to the next peak.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

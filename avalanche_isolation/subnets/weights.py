@@ -15,7 +15,6 @@ from avalanche_isolation.subnets.batches import map_tensors
 from avalanche_isolation.subnets.devices import full_precision
 
 _KINDS: dict[str, type[TaskWeights]] = {}
-_BYTES = torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1))
 _PIECE = 2**17
 
 
@@ -36,16 +35,16 @@ def unpack_bits(bits: Tensor, like: Tensor) -> Tensor:
 def apply_bits(values: Tensor, bits: Tensor, out: Tensor | None = None) -> Tensor:
     """``values`` where the packed ``bits`` are set, and 0 elsewhere."""
     out = torch.empty_like(values) if out is None else out
-    if values.device.type != "cpu" or not values.is_contiguous():
+    plain = values.device.type == "cpu" and values.dtype == torch.float32
+    if not (plain and values.is_contiguous()):
         return torch.mul(values, unpack_bits(bits, values), out=out)
-    # Looking up eight factors for each byte, in pieces that stay in the processor's
-    # cache, is several times faster than converting a Boolean tensor.
-    table, flat = _BYTES.to(values.dtype), out.view(-1)
-    for start in range(0, len(flat), _PIECE):
+    # Torch would first turn the whole mask into floats. NumPy does it as it goes, on
+    # pieces that stay in the processor's cache, in half the time.
+    source, target = values.numpy().reshape(-1), out.numpy().reshape(-1)
+    for start in range(0, len(source), _PIECE):
         span = slice(start, start + _PIECE)
-        rows = bits[start // 8 : span.stop // 8].int()
-        factors = table.index_select(0, rows).view(-1)[: len(flat) - start]
-        torch.mul(values.view(-1)[span], factors, out=flat[span])
+        mask = np.unpackbits(bits.numpy()[start // 8 :], count=len(target[span]))
+        np.multiply(source[span], mask, out=target[span])
     return out
 
 

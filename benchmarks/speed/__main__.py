@@ -28,6 +28,7 @@ GROUPS = {
     "methods": whole.methods,
     "epoch": whole.epoch,
     "predicting": inference.predicting,
+    "many-tasks": inference.many_tasks,
     "loading": loading.speedup,
     "decoding": decoding.scaling,
     "memory": memory.peak,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.models import LightCNN
+from avalanche_isolation.models import MLP, LightCNN, ResNet18
 from avalanche_isolation.training import IsolatedPackNet
 from benchmarks.speed.rivals import build
 from benchmarks.speed.timing import Ratios, alternate
@@ -30,3 +33,32 @@ def predicting(data_root: str, repeats: int = 31) -> Ratios:
     }
     with torch.no_grad():
         return {name: alternate(*pair, repeats) for name, pair in pairs.items()}
+
+
+def _with_copies(model: Any, count: int) -> Any:
+    """Repeat the last task under new labels: the time does not depend on its values."""
+    store = model.dispatcher.store
+    last = store.subnetworks[store.next_id - 1]
+    for label in range(store.next_id, count):
+        masks = {name: bits.clone() for name, bits in last.masks.items()}
+        store = store.added(replace(last, label=label, masks=masks), store.ledger)
+    model.dispatcher.store = store
+    return model
+
+
+def many_tasks(data_root: str, repeats: int = 3, tasks: int = 50) -> Ratios:
+    """A batch of 256 from 50 tasks, in networks of which the cache holds few copies."""
+    benchmark = named_benchmark("digits", train_limit=16)
+    x, labels = torch.randn(256, 3, 32, 32), torch.arange(256) % tasks
+    groups, ratios = [x[labels == label] for label in range(tasks)], {}
+    for name, net in {"ResNet-18": ResNet18(), "MLP": MLP(2000)}.items():
+        strategy = build(IsolatedPackNet, net, router=False, post_prune_epochs=0)
+        strategy.train(benchmark.train_stream[:2])
+        model, bare = _with_copies(strategy.model, tasks), strategy.model.export(1)
+        with torch.no_grad():
+            ratios[f"50 tasks, {name}"] = alternate(
+                lambda model=model: model(x, labels),
+                lambda bare=bare: [*map(bare, groups)],
+                repeats,
+            )
+    return ratios

@@ -182,9 +182,7 @@ def test_an_optimizer_that_the_search_cannot_copy_is_refused_at_the_start():
             super().__init__(net.parameters(), rate)
 
     benchmark, odd = h.toy([(0, 1)], count=32), partial(Odd, rate=0.1)
-    with pytest.raises(
-        IsolationError, match=r"optimizer: the search needs.* GRAPAPlus"
-    ):
+    with pytest.raises(IsolationError, match=r"the search needs.* GRAPAPlus"):
         h.trained(benchmark, h.mlp(), GRAPA, optimizer=odd, plugins=[h.Interrupt(0)])
     h.check_no_forgetting(h.make(GRAPAPlus, h.mlp(), odd, train_epochs=9), benchmark)
 

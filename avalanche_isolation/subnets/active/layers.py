@@ -16,6 +16,10 @@ from avalanche_isolation.subnets.weights import (
     with_direction,
 )
 
+# From this size on, a dense copy of the reused entries costs more in memory than
+# masking them again for each step costs in time.
+_LARGE = 2**20
+
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
@@ -91,10 +95,21 @@ class Layer:
     def set_changes(self, changes: Sequence[Change]) -> None:
         """Fix the task weights that act on the entries that the task reuses."""
         self.changes = tuple(changes)
-        self.reused = self.values.new_zeros(())
-        if self.reuses or changes:
+        self._reused: Tensor | None = None
+        if not (self.reuses or changes):
+            self._reused = self.values.new_zeros(())
+        elif changes or self.reuse.all() or self.values.numel() < _LARGE:
             seen = self.values if self.reuse.all() else self.values * self.reuse
-            self.reused = compose(seen, [change.unpack(seen) for change in changes])
+            self._reused = compose(seen, [change.unpack(seen) for change in changes])
+
+    @property
+    def reused(self) -> Tensor:
+        """The frozen part of the weight, or a single 0 if there is none."""
+        return self.values * self.reuse if self._reused is None else self._reused
+
+    @reused.setter
+    def reused(self, reused: Tensor) -> None:
+        self._reused = reused
 
     def set_keep(self, mask: Tensor) -> None:
         """Let the task train, and in the end own, the free entries under ``mask``."""

@@ -100,8 +100,8 @@ def _trial_criterion(
             return candidate
     raise refusal(
         "objective",
-        f"{type(objective).__name__} with {type(criterion).__name__} fails on an output "
-        f"of {batches.describe(batches.main_output(output))} and targets of "
+        f"{type(objective).__name__} with {type(criterion).__name__} fails on an "
+        f"output of {batches.describe(batches.main_output(output))} and targets of "
         f"{batches.describe(y)} ({type(failure).__name__}: {failure})",
         "give the objective= and criterion= that suit the network and the targets",
     ) from failure

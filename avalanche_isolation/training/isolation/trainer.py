@@ -23,7 +23,7 @@ from avalanche_isolation.subnets.active.pruning import kept_counts
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.devices import all_finite
+from avalanche_isolation.subnets.devices import all_finite, release_freed_memory
 from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store.cache import ModuleCache
@@ -94,6 +94,7 @@ class TaskTrainer:
                 "by reuse alone. Forget a task or raise the budget to give it some.",
                 stacklevel=2,
             )
+        release_freed_memory()
         if task.store.ledger.owned:
             with self._trial("reuse") as trial:
                 masks = self.ranks.agreed(self.reuse.select(trial))
@@ -113,6 +114,7 @@ class TaskTrainer:
                     )  # Or it would fail at the end.
                     task.gates = nn.ModuleList([*task.gates, gate])
         self.ranks.align(task.gates.parameters())
+        release_freed_memory()
 
     def with_penalties(self, loss: Tensor) -> Tensor:
         """The loss with the gates' terms, ready for the backward pass."""
@@ -200,6 +202,7 @@ class TaskTrainer:
         self._check_state()
         task.module.zero_grad()
         freezing.settle(task, self.retrains)
+        release_freed_memory()
         if self._policies and not task.store.sharing.base:
             with self._trial("allocation") as trial:
                 least = trial.min_rate
