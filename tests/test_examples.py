@@ -39,6 +39,19 @@ def test_domains(run):
     assert percent("RoutedAdaptCL", out) > max(percent("AdaptCL", out), 85)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "least"),
+    [
+        ("text.py", ["topics", "mood"], 85),
+        ("regression.py", ["task 0", "task 1"], 85),
+        ("segmentation.py", ["task 0", "task 1", "task 2"], 60),
+    ],
+)
+def test_other_inputs_and_objectives(name, rows, least, run):
+    out = run(name)
+    assert all(percent(row, out) > least for row in rows)
+
+
 def test_plugin(run, tmp_path):
     out = run("plugin.py")
     assert percent("ACC", out) > 85 and percent("BWT", out) == 0

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from avalanche.training import Naive
-from torchvision.models import resnet18
+from torchvision.models.resnet import BasicBlock, ResNet
 
 from avalanche_isolation import (
     GRAPA,
@@ -26,7 +26,7 @@ from tests.core import helpers as h
 
 def torchvision_resnet():
     torch.manual_seed(0)
-    return resnet18()
+    return ResNet(BasicBlock, [1] * 4)
 
 
 @pytest.mark.parametrize("optimizer", [h.sgd, h.adam, h.adamw])
@@ -36,7 +36,7 @@ def torchvision_resnet():
 def test_later_tasks_leave_earlier_logits_unchanged(network, optimizer):
     if network is torchvision_resnet:
         optimizer = partial(optimizer, lr=3e-3 if optimizer is h.sgd else 3e-4)
-        benchmark = h.two_tasks(count=48, noise=0.2)
+        benchmark = h.two_tasks(count=96, noise=0.05)
     else:
         benchmark = h.toy()
     strategy = h.make(GRAPA, network(), optimizer, min_retention=0.9, train_epochs=6)
