@@ -17,7 +17,7 @@ def sample_complexity(inputs: Tensor) -> float:
 
     The effective rank is the exponential of the singular values' entropy.
     """
-    centred = (inputs := inputs.cpu().double()) - inputs.mean(0)
+    centred = (inputs - inputs.mean(0)).double()
     values = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
     if not values.sum() > 0:
         return 0.0
@@ -40,8 +40,8 @@ def describe(trial: Trial) -> tuple[float, float, float]:
     Separability is 0 under an objective that gives a sample no single class.
     """
     *numbers, targets = trial.features(_SAMPLES)
-    inputs, features = (each.nan_to_num(0, 0, 0) for each in numbers)
-    y = trial.objective.classes(targets)
+    inputs, features = (each.cpu().double().nan_to_num(0, 0, 0) for each in numbers)
+    y = trial.objective.classes(targets.cpu())
     classes = min(math.log10(len(trial.classes)) / 3, 1.0)
     return (
         classes,

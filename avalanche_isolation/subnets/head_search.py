@@ -115,7 +115,9 @@ class _Search:
     def candidates(self, within: tuple[str, ...]) -> Iterator[Head]:
         """Each layer or bare tensor that is as wide as the output, last call first."""
         tensors, places = named_tensors(self.module), slots(self.module)
-        for path in reversed(self.outputs):
+        # A layer is never called if the network reads its weight itself.
+        uncalled = [path for path in _layers(self.module) if path not in self.outputs]
+        for path in reversed([*uncalled, *self.outputs]):
             if within and not Head(within).holds(f"{path}."):
                 continue
             layer = self.module.get_submodule(path)
@@ -217,7 +219,10 @@ def find_head(
     search = _Search(module, x, arguments)
     candidates = list(search.candidates(_named(head)))
     last = candidates[:_MOST_CANDIDATES]
-    groups = (g for n in range(len(last)) for g in itertools.combinations(last, n + 1))
+    groups = itertools.chain(
+        itertools.combinations(candidates, 1),
+        *(itertools.combinations(last, size) for size in range(2, len(last) + 1)),
+    )
     chosen = next((list(g) for g in groups if search.following(_joined(g))), [])
     if chosen and search.widths.count(search.width) > 1:  # Auxiliary heads.
         for other in (c for c in candidates if c not in chosen):

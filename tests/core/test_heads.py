@@ -68,6 +68,15 @@ class Two(nn.Module):
         return (self.first(x) + self.second(x)) / 2
 
 
+class ReadsTheWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(32, 5, bias=False)
+
+    def forward(self, x):
+        return 8 * F.normalize(x) @ F.normalize(self.out.weight).T
+
+
 class Pooled(nn.Module):
     """Its width is a constant of ``forward``, so it cannot change."""
 
@@ -82,6 +91,7 @@ class Pooled(nn.Module):
 GROWING = {
     "scale": Scaled,
     "CosineLinear": lambda: CosineLinear(32, 5),
+    "never called": ReadsTheWeight,
     "transposed": Transposed,
     "temperature": Cooled,
     "gain for each class": PerClassGain,

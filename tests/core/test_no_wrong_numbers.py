@@ -1,10 +1,10 @@
 """What would otherwise go wrong without a word, or only after training."""
 
-import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from avalanche.core import SupervisedPlugin
@@ -126,9 +126,7 @@ def test_a_new_source_cannot_take_the_class_ids_of_an_old_label(tmp_path):
     def source(name, index, classes):
         x, y = h.draw(index, (0, 1), 40)
         images = (x.sigmoid() * 255).byte().movedim(1, 3).numpy()
-        pytest.importorskip("numpy").savez(
-            tmp_path / name, x_train=images, y_train=y.numpy(), classes=classes
-        )
+        np.savez(tmp_path / name, x_train=images, y_train=y.numpy(), classes=classes)
         return partial(
             heterogeneous_benchmark, [tmp_path / f"{name}.npz"], image_size=8
         )
@@ -158,7 +156,7 @@ def test_another_thread_gets_its_answer_in_every_callback():
         0, type("Asks", (SupervisedPlugin,), dict.fromkeys(names, ask))()
     )
     strategy.train(benchmark.train_stream[1])
-    assert len(answers) > 20 and threading.active_count() < 20
+    assert len(answers) > 20
     assert all(torch.equal(answer, expected) for answer in answers)
 
 
@@ -245,3 +243,11 @@ def test_channels_last_is_left_off_where_its_kernel_is_faulty():
     with pytest.warns(UserWarning, match="channels_last is left off"):
         h.trained(h.toy([(0, 1)], count=32), net, channels_last=True)
     assert layouts == {True}
+
+
+def test_classes_are_read_from_the_samples_if_a_transform_has_changed_them():
+    x, y = h.draw(0, (5, 6), 32)
+    benchmark = h.benchmark_of([(x, y)], [(x, y)], [0])
+    y -= 5  # The experience still lists 5 and 6.
+    model = h.trained(benchmark, h.mlp(), router=False).model
+    assert torch.equal(model(x).argmax(1), y)

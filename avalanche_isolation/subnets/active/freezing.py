@@ -69,8 +69,8 @@ def settle(task: ActiveTask, retrains: bool) -> None:
     gates, layers = list(task.gates), task.layers
     if not gates:
         return
-    changes = [packed_changes(gate, layers) for gate in gates]
     task.gates.eval()
+    changes = [packed_changes(gate, layers) for gate in gates]
     before = {a.name: a.compose(*terms).clone() for a, *terms in task.terms()}
     for gate in gates:
         gate.settle(layers)

@@ -19,8 +19,8 @@ from avalanche_isolation.subnets.store.copies import (
 )
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
-#: The subnetworks' dense weights take no more than this, or else one network's size.
-CACHE_BYTES = 128 * 2**20
+#: The subnetworks' dense weights take no more than this, and one spare set.
+CACHE_BYTES = 256 * 2**20
 
 
 class ModuleCache:
@@ -38,6 +38,7 @@ class ModuleCache:
         self._guests: dict[Hashable, nn.Module] = {}
         self._spare: dict[str, Tensor] = {}
         self._in_spare: int | None = None
+        self._lent = False  # Whether a backward pass may still read the spare tensors.
         self._building, self._using_spare = threading.Lock(), threading.RLock()
 
     def __reduce__(self) -> tuple[type[ModuleCache], tuple[TaskStore]]:
@@ -58,17 +59,15 @@ class ModuleCache:
             return build_copy(store, body, shared, trained_head=trained, alone=alone)
 
         with self._building:
-            room = (len(self._resident) + 2) * self._size <= CACHE_BYTES
+            room = (len(self._resident) + 1) * self._size <= CACHE_BYTES
             if key not in self._resident and (room or body is None):
                 self._resident[key] = flattened(build(self._weights(body)))
         if key in self._resident:
             return batches.call(self._resident[key], x, extra)
         assert body is not None
         with self._using_spare:
-            if torch.is_grad_enabled():
-                # Autograd keeps the weights, so no later call may write over them.
-                return batches.call(build(self._weights(body)), x, extra)
             self._fill_spare(body)
+            self._lent |= torch.is_grad_enabled()
             if key not in self._guests:
                 self._guests[key] = build(self._spare)
             return batches.call(self._guests[key], x, extra)
@@ -84,6 +83,8 @@ class ModuleCache:
         if self._in_spare == index:
             return
         self._in_spare = None  # In case this is interrupted.
+        if self._lent:
+            self._spare, self._guests, self._lent = {}, {}, False
         for name, values in self.store.ledger.values.items():
             if name not in self._spare:
                 self._spare[name] = torch.empty_like(values)

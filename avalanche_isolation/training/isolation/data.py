@@ -31,22 +31,25 @@ def prepared_targets(y: Any, objective: Objective) -> Tensor:
 
 
 def outputs_of(
-    experience: CLExperience, objective: Objective, options: Mapping[str, Any]
+    experience: CLExperience,
+    objective: Objective,
+    y: Tensor,
+    options: Mapping[str, Any],
 ) -> list[int] | None:
     """The head's outputs that an experience needs, or ``None`` for all that it has.
 
+    :param y: A batch of its targets, which shows if a transform has changed the list.
     :param options: The options of a loader, for targets that are not listed.
     """
     listed = getattr(experience, "classes_in_this_experience", None)
     listed = getattr(experience.dataset, "targets", None) if listed is None else listed
-    targets: Any
     if isinstance(objective, Classification) and listed is not None:
         ids = torch.tensor([float(value) for value in listed], dtype=torch.float64)
-        targets = [objective.targets(ids)]
-    else:
-        samples = Samples(experience.dataset.eval(), 64, objective, options=options)
-        targets = (y for _, y in samples())
-    outputs = objective.outputs(targets)
+        classes = objective.outputs([objective.targets(ids)])
+        if set(objective.classes(y).tolist()) <= set(classes):
+            return list(classes)
+    samples = Samples(experience.dataset.eval(), 64, objective, options=options)
+    outputs = objective.outputs(targets for _, targets in samples())
     return None if outputs is None else sorted(outputs)
 
 

@@ -85,7 +85,9 @@ class EpochDriver:
         )
         batch = next(self._samples(data.eval(), rehearsal.SAMPLES)())
         next(self._samples(data.train(), rehearsal.SAMPLES)())
-        classes = outputs_of(experience, dispatcher.objective, self._collating)
+        classes = outputs_of(
+            experience, dispatcher.objective, batch[1], self._collating
+        )
         raise_any(self.ranks.problems(classes=classes))
         self.class_names, self.preprocessing = described(experience)
         dispatcher.free_memory()

@@ -170,9 +170,10 @@ class TaskTrainer:
     def _check_state(self) -> None:
         # A buffer may be infinite by design, as an attention mask is.
         task, initial = self.task, self.task.store.initial
-        buffers = dict(task.module.named_buffers())
         changed = [
-            b for name, b in buffers.items() if not torch.equal(b, initial[name])
+            buffer
+            for name, buffer in task.module.named_buffers()
+            if not torch.equal(buffer, initial.get(name, buffer))
         ]
         trained = [p for p in task.module.parameters() if p.requires_grad]
         tensors = [*trained, *task.gates.parameters(), *changed]
