@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -27,10 +27,17 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False)
 
 
-def eval_mode_backward(module: nn.Module) -> AbstractContextManager[Any]:
+@contextmanager
+def eval_mode_backward(module: nn.Module) -> Iterator[None]:
     """Allow a backward pass in evaluation mode, which cuDNN's RNNs refuse."""
     recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
-    return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
+    # ``cudnn.flags`` would also reset ``deterministic`` and the TF32 settings.
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and not recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 @lru_cache(maxsize=256)
