@@ -34,12 +34,14 @@ class Answer(NamedTuple):
     :param output: All that the network returned for them.
     :param classes: The outputs that it has, or ``None`` for an untrained head.
     :param learns: Whether it is the task in training.
+    :param subnetwork: Its id, if it is a finished one.
     """
 
     rows: Tensor | None
     output: Any
     classes: tuple[int, ...] | None
     learns: bool
+    subnetwork: int | None = None
 
 
 @dataclass
@@ -224,7 +226,7 @@ class Dispatcher:
                 output = finished.run(None if index == _UNSEEN else index, part)
             seen = index != _UNSEEN
             classes = answered_classes(finished.store, index) if seen else None
-            return Answer(rows, output, classes, False)
+            return Answer(rows, output, classes, False, index if seen else None)
 
         values: list[int | None] = [labels]
         if labels is not None and not isinstance(labels, int):

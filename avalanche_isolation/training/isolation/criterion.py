@@ -89,7 +89,7 @@ class TaskCriterion:
         dispatcher, training = self.strategy.model.dispatcher, self.strategy.is_training
         by_id = isinstance(self.criterion, BasePlugin)  # It masks by class id itself.
         losses: list[tuple[Tensor, int]] = []
-        for rows, whole, classes, learns in self._answers(dispatcher, output, y):
+        for rows, whole, classes, learns, _ in self._answers(dispatcher, output, y):
             if training and not learns:
                 continue
             classes = classes or tuple(range(width_of(batches.main_output(whole))))

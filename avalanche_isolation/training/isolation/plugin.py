@@ -19,7 +19,7 @@ from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.randomness import random_state, set_random_state
 from avalanche_isolation.subnets.records import TaskRecord
-from avalanche_isolation.training.isolation import checks, other_plugins
+from avalanche_isolation.training.isolation import checks, other_plugins, stock_metrics
 from avalanche_isolation.training.isolation.criterion import TaskCriterion
 from avalanche_isolation.training.isolation.data import position, prepared_targets
 from avalanche_isolation.training.isolation.epochs import EpochDriver
@@ -122,6 +122,8 @@ class IsolationPlugin(SupervisedPlugin):
         if self._undo is not None or self._frozen_count:
             with other_plugins.keeping_edits(strategy, self._groups):
                 self._recover(strategy)
+        self._attach(strategy)
+        stock_metrics.prepare(strategy)
 
     def _note_groups(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._groups = [dict(group) for group in strategy.optimizer.param_groups]
@@ -139,6 +141,7 @@ class IsolationPlugin(SupervisedPlugin):
             checks.setup_problems(strategy, IsolationPlugin, self.post_prune_epochs),
             checks.argument_problems(strategy, kwargs),
         )
+        stock_metrics.before_experience(strategy)
         policies = self.reuse, self.allocation
         self._driver = EpochDriver(
             strategy, policies, self.budget, self.post_prune_epochs, kwargs
@@ -220,7 +223,9 @@ class IsolationPlugin(SupervisedPlugin):
         self._close(strategy)
 
     def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._attach(strategy).context = Context(evaluating=True)
+        dispatcher = self._attach(strategy)
+        stock_metrics.before_eval(strategy)
+        dispatcher.context = Context(evaluating=True)
         self._random = random_state()
         trained = strategy.experience if self._driver is not None else None
         self._position = None if trained is None else position(trained)

@@ -32,7 +32,7 @@ from avalanche_isolation.subnets.objectives import Objective, as_objective
 from avalanche_isolation.subnets.randomness import set_random_state
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import checks, other_plugins
+from avalanche_isolation.training.isolation import checks, metric_history, other_plugins
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.signatures import inherit_arguments
 from avalanche_isolation.training.loop import Precision, WholeBatches
@@ -229,8 +229,9 @@ class IsolatingStrategy(WholeBatches):
         """Write the run, between experiences, to one safetensors file, atomically.
 
         It holds the model, the policies' state, the records, the optimizer's and
-        schedulers' settings, the clock and the random streams, and no data. The
-        optimizer's moments start afresh with each experience, so none are needed.
+        schedulers' settings, the clock, the random streams and the history of
+        Avalanche's metrics, and no data. The optimizer's moments start afresh with
+        each experience, so none are needed.
         """
         if self.model.dispatcher.active is not None:
             remedy = "save between calls of train, or in a plugin's after_training"
@@ -242,6 +243,7 @@ class IsolatingStrategy(WholeBatches):
         run = self._isolation._state(self) | {
             "method": self._method(),
             "records": records_tree(self.records),
+            "metrics": metric_history.history(self),
         }
         files.write(path, state.model_tree(self.model.dispatcher) | {"run": run})
 
@@ -278,3 +280,4 @@ class IsolatingStrategy(WholeBatches):
         self._isolation.records = records_from_tree(run["records"])
         state.adopt(dispatcher, loaded)
         set_random_state(run["random"])
+        metric_history.set_history(self, run.get("metrics", {}))
