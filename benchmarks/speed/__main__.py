@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
-from benchmarks.speed import decoding, inference, loading, memory, steps, whole
+from benchmarks.speed import decoding, inference, loading, memory, steps, waits, whole
 
 GROUPS = {
     "cnn": steps.cnn,
@@ -32,6 +32,7 @@ GROUPS = {
     "loading": loading.speedup,
     "decoding": decoding.scaling,
     "memory": memory.peak,
+    "waits": waits.waits,
 }
 RESULTS = Path(__file__).parents[1] / "results" / "speed.json"
 
