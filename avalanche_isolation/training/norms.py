@@ -1,10 +1,12 @@
-"""Measuring BatchNorm's running statistics again when an experience ends."""
+"""Giving any strategy's BatchNorm the care that isolated tasks get."""
 
 from __future__ import annotations
 
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_isolation.subnets.modules import averaging, running_norms
 from avalanche_isolation.subnets.randomness import seeded
@@ -34,3 +36,34 @@ class NormCalibrationPlugin(SupervisedPlugin):
                         strategy.forward()
                 if count == _BATCHES:
                     break
+
+
+class SingleSamplePlugin(SupervisedPlugin):
+    """Lets a batch of one sample train, where BatchNorm would raise an error.
+
+    A norm that gets only one value for each channel uses its running statistics.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks: list[RemovableHandle] = []
+        self._switched: list[nn.Module] = []
+
+    def before_training_iteration(
+        self, strategy: SupervisedTemplate, **kwargs: object
+    ) -> None:
+        if len(strategy.mb_y) == 1:
+            norms = running_norms(strategy.model)
+            self._hooks += [n.register_forward_pre_hook(self._switch) for n in norms]
+
+    def _switch(self, norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if norm.training and inputs[0].numel() == inputs[0].shape[1]:
+            self._switched.append(norm.eval())
+
+    def after_training_iteration(
+        self, strategy: SupervisedTemplate, **kwargs: object
+    ) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        while self._switched:
+            self._switched.pop().train()

@@ -132,9 +132,9 @@ def test_a_restored_run_equals_an_unbroken_one(tasks, tmp_path, kind):
 def test_another_methods_file_is_refused(tmp_path):
     make(FineTuning).save(tmp_path / "naive")
     (tmp_path / "cut").write_bytes((tmp_path / "naive").read_bytes()[:-9])
-    with pytest.raises(IsolationError, match="baseline/1 FineTuning"):
+    with pytest.raises(IsolationError, match="saved by FineTuning"):
         make(FairEWC).restore(tmp_path / "naive")
-    with pytest.raises(IsolationError, match="cannot be read"):
+    with pytest.raises(IsolationError, match="truncated"):
         make(FineTuning).restore(tmp_path / "cut")
 
 

@@ -106,7 +106,7 @@ def test_a_diverged_method_fails_and_cannot_win(tmp_path):
         methods = [{name = "ewc", lr = 0.1, tune = {ewc_lambda = [1e30, 1]}}]"""
     ended = run(tmp_path, BASE + method)
     assert ended.status == 1
-    assert "ewc_lambda=1e+30: the method diverged: body." in ended.err
+    assert "ewc_lambda=1e+30: the method diverged: its loss" in ended.err
     (only,) = load_runs(tmp_path / "out")
     assert only.group.chosen == {"ewc_lambda": 1}
     assert only.group.tuning[0]["acc"] is None

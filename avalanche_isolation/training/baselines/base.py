@@ -1,50 +1,195 @@
-"""What all the baselines share: batches, a fresh optimizer state, checkpoints."""
+"""What all the baselines share: batches, the loss, checks and checkpoints."""
 
 from __future__ import annotations
 
-import json
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from avalanche.core import BasePlugin
+from avalanche.models.utils import is_multi_task_module
+from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.supervised import Naive
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import TypedDict
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation._files import atomic_path
-from avalanche_isolation.training.baselines.heads import PerTask, TaskHeads
-from avalanche_isolation.training.loop import WholeBatches
-from avalanche_isolation.training.norms import NormCalibrationPlugin
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.devices import all_finite
+from avalanche_isolation.subnets.heads import width_of
+from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.modules import running_norms
+from avalanche_isolation.subnets.objectives import (
+    Objective,
+    as_objective,
+    describe_objective,
+)
+from avalanche_isolation.subnets.randomness import random_state, set_random_state
+from avalanche_isolation.training.baselines import checkpoints
+from avalanche_isolation.training.baselines.heads import TaskHeads
+from avalanche_isolation.training.baselines.per_task import PerTask
+from avalanche_isolation.training.isolation import other_plugins, stock_metrics
+from avalanche_isolation.training.isolation.data import (
+    labels_of,
+    position,
+    prepared_targets,
+)
+from avalanche_isolation.training.isolation.signatures import inherit_arguments
+from avalanche_isolation.training.loop import Precision, WholeBatches
+from avalanche_isolation.training.norms import NormCalibrationPlugin, SingleSamplePlugin
 
-_FORMAT = "avalanche-isolation-baseline/1"
+_BUILD_ALIKE = "build the strategy as it was built then"
 
 
-def section(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Return the tensors under ``prefix/``, without it."""
-    start = f"{prefix}/"
-    return {k[len(start) :]: v for k, v in tensors.items() if k.startswith(start)}
+class LoopOptions(TypedDict, total=False):
+    """The arguments that every baseline passes on unread, for ``Unpack``."""
+
+    criterion: Any
+    train_mb_size: int
+    eval_mb_size: int | None
+    device: str | torch.device
+    evaluator: Any
+    eval_every: int
+    peval_mode: str
+    precision: Precision
+    accumulate: int
+    channels_last: bool
 
 
 class Baseline(WholeBatches, Naive):
-    """Avalanche's ``Naive``, loading and optimizing as the isolation methods do."""
+    """Avalanche's ``Naive``, loading and optimizing as the isolation methods do.
 
-    def __init__(self, **kwargs: Any):
-        kwargs = {"train_mb_size": 64, "train_epochs": 9, "eval_mb_size": 256, **kwargs}
-        # First, so that LwF's teacher and EWC's Fisher estimate get the new statistics.
-        kwargs["plugins"] = [NormCalibrationPlugin(), *(kwargs.get("plugins") or ())]
-        super().__init__(**kwargs)
+    :param model: A plain network.
+    :param optimizer: Any optimizer over the network's parameters.
+    :param objective: ``"classification"`` (the default), ``"multilabel"``,
+        ``"regression"``, ``"segmentation"``, or an
+        :class:`~avalanche_isolation.subnets.Objective`.
+    :param criterion: The loss; by default the objective's, such as cross-entropy.
+    :param plugins: They run before the method's own. The list is not changed.
+    :param precision: ``"bf16"`` or ``"fp16"`` trains under autocast.
+    :param accumulate: The number of batches whose gradients make one step.
+    :param channels_last: Train on images in that memory format.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any):
+        super().__init_subclass__(**kwargs)
+        parent = next(c for c in cls.__mro__[1:] if issubclass(c, Baseline))
+        inherit_arguments(cls, parent)
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: Optimizer,
+        objective: str | Objective | None = None,
+        criterion: Any = None,
+        train_mb_size: int = 64,
+        train_epochs: int = 9,
+        eval_mb_size: int | None = 256,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[Any] | None = None,
+        evaluator: Any = default_evaluator,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
+        precision: Precision = "fp32",
+        accumulate: int = 1,
+        channels_last: bool = False,
+        **kwargs: Any,
+    ):
+        objective = model.objective if isinstance(model, PerTask) else objective
+        self.objective = as_objective(objective or "classification")
+        # A single head under the user's own loss may have any targets.
+        self._any_targets = objective is None and criterion is not None
+        self._collating: dict[str, Any] = {}
+        self._whole_output: Any = None
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=self.objective.criterion() if criterion is None else criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            # First, so that LwF's teacher and EWC's estimate get the new statistics.
+            plugins=[NormCalibrationPlugin(), SingleSamplePlugin(), *(plugins or ())],
+            evaluator=evaluator,
+            eval_every=eval_every,
+            peval_mode=peval_mode,
+            precision=precision,
+            accumulate=accumulate,
+            channels_last=channels_last,
+            **kwargs,
+        )
+        stock_metrics.suit_objective(self, self.objective)
 
     @property
     def told_experience(self) -> bool:
         """Whether a test sample comes with its experience, on any kind of stream."""
         return isinstance(self.model, PerTask) and self.model.by_experience
 
-    def _logits(self) -> Tensor:
+    def _loader(self, size: int, options: dict[str, Any]) -> Any:
+        self._collating = {k: v for k, v in options.items() if k == "collate_fn"}
+        return super()._loader(size, options)
+
+    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
+        if not isinstance(self.model, PerTask):
+            return super().model_adaptation(model)
+        self.model._collating = self._collating
+        try:
+            return super().model_adaptation(model)
+        finally:
+            self.model._collating = {}  # The user's function may not pickle.
+
+    def _to_device(self) -> None:
+        if not self._any_targets:
+            x, y, *rest = self.mbatch
+            self.mbatch = [x, prepared_targets(y, self.objective), *rest]
+        super()._to_device()
+
+    def _tasks(self) -> list[int]:
+        """The parts of the model that the present batch needs."""
         if self.told_experience:
-            return self.model(self.mb_x, self.experience.logging().current_experience)
-        return super()._logits()
+            return [position(self.experience)]
+        if len(self.mbatch) < 3:
+            return labels_of(self.experience)[:1]
+        return self.mb_task_id.unique().tolist()
+
+    def _logits(self) -> Tensor:
+        if isinstance(self.model, PerTask) and len(tasks := self._tasks()) == 1:
+            self._whole_output = self.model(self.mb_x, tasks[0], _whole=True)
+        elif is_multi_task_module(self.model):
+            self._whole_output = self.model(self.mb_x, self.mb_task_id)
+        else:
+            self._whole_output = batches.call(self.model, self.mb_x)
+        return batches.main_output(self._whole_output)
+
+    def criterion(self) -> Tensor:
+        if isinstance(self._criterion, BasePlugin):  # It masks by class id itself.
+            return super().criterion()
+        output = self.mb_output  # A plugin may have edited it.
+        columns = tuple(range(width_of(output)))
+        if not isinstance(self._whole_output, Tensor | None):
+            whole = batches.with_main_output(self._whole_output, output)
+            output = batches.floats_as(whole, output.dtype)
+        objective = Objective() if self._any_targets else self.objective
+        return objective.loss(self._criterion, output, self.mb_y, columns)
+
+    def _after_training_epoch(self, **kwargs: Any) -> None:
+        groups = self.optimizer.param_groups
+        trained = [p for g in groups for p in g["params"] if p.grad is not None]
+        statistics = [b for norm in running_norms(self.model) for b in norm.buffers()]
+        if not all_finite([self.loss, *trained, *statistics]):
+            rates = ", ".join(f"{float(group['lr']):g}" for group in groups)
+            raise refusal(
+                "the method diverged",
+                "its loss, a weight or a norm's statistic is NaN or infinite in "
+                f"experience {self.clock.train_exp_counter}",
+                f"lower lr ({rates}) or the weight of the method's penalty, and check "
+                "the inputs for NaN and huge values",
+            )
+        super()._after_training_epoch(**kwargs)
 
     def make_optimizer(self, **kwargs: Any) -> None:
         if isinstance(self.model, TaskHeads):
@@ -57,46 +202,45 @@ class Baseline(WholeBatches, Naive):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, between experiences, what :meth:`restore` needs to carry on."""
-        tensors = {f"model/{k}": v for k, v in self.model.state_dict().items()}
-        tensors |= {"random": torch.get_rng_state(), **self._memory()}
-        state = {
-            "widths": list(getattr(self.model, "widths", {}).items()),
+        saved = {
+            "method": type(self).__name__,
+            "objective": describe_objective(self.objective)["name"],
+            "layout": self.model._layout() if isinstance(self.model, PerTask) else None,
+            "state": self.model.state_dict(),
             "clock": vars(self.clock),
+            "schedule": other_plugins.schedule_state(self),
+            "random": random_state(),
+            "memory": self._memory(),
         }
-        kind = f"{_FORMAT} {type(self).__name__}"
-        with atomic_path(path) as temporary:
-            save_file(
-                {k: v.detach().cpu().contiguous().clone() for k, v in tensors.items()},
-                temporary,
-                {"format": kind, "state": json.dumps(state)},
-            )
+        files.write(path, {"baseline": saved})
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file of :meth:`save`, in a new strategy built alike."""
-        remedy = f"give a file written by {type(self).__name__}.save"
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise refusal(str(path), f"it cannot be read ({error})", remedy) from None
-        if metadata.get("format") != f"{_FORMAT} {type(self).__name__}":
-            raise refusal(str(path), f"its format is {metadata.get('format')}", remedy)
-        if self.clock.train_exp_counter:
+        place, saved = os.fspath(path), checkpoints.read(path)
+        own = type(self).__name__, describe_objective(self.objective)["name"]
+        if (saved["method"], saved["objective"]) != own:
+            reason = f"it was saved by {saved['method']}, for {saved['objective']}"
+            raise refusal(place, reason, _BUILD_ALIKE)
+        if self.clock.train_exp_counter or getattr(self.model, "widths", None):
             raise refusal("restore", "this strategy has trained", "build a new one")
-        state = json.loads(metadata["state"])
-        for task, width in state["widths"]:
-            self.model.add(task, width)
-        self.model.load_state_dict(section(tensors, "model"))
+        try:
+            if isinstance(self.model, PerTask) and saved["layout"]:
+                self.model._lay_out(saved["layout"])
+            self.model.load_state_dict(saved["state"])
+            if saved["schedule"]:
+                other_plugins.set_schedule_state(self, saved["schedule"])
+        except (AttributeError, KeyError, RuntimeError, ValueError) as error:
+            reason = f"it does not fit this network, optimizer or scheduler ({error})"
+            raise refusal(place, reason, _BUILD_ALIKE) from error
         self.model.to(self.device)
-        for counter, value in state["clock"].items():
+        for counter, value in saved["clock"].items():
             setattr(self.clock, counter, value)
-        self._recall(tensors)
-        torch.set_rng_state(tensors["random"])
+        self._recall(saved["memory"])
+        set_random_state(saved["random"])
 
     def _memory(self) -> dict[str, Tensor]:
         """Return what the method keeps outside the model."""
         return {}
 
-    def _recall(self, tensors: dict[str, Tensor]) -> None:
+    def _recall(self, tensors: Mapping[str, Tensor]) -> None:
         """Take back what :meth:`_memory` gave."""

@@ -2,57 +2,83 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import Unpack
 
-from avalanche_isolation.training.baselines.base import Baseline
-from avalanche_isolation.training.baselines.heads import PerTask, find_head, replace
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.head_search import HeadPaths
+from avalanche_isolation.subnets.modules import clone
+from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.training.baselines.base import Baseline, LoopOptions
+from avalanche_isolation.training.baselines.per_task import PerTask
 
 
 class _SeparateNetworks(PerTask):
     by_experience = True
 
-    def __init__(self, network: nn.Module, head: str | None):
-        super().__init__()
-        self._head, layer = find_head(network, head)
-        self._features = layer.in_features
-        # In a tuple, so that the untrained copy is no part of the model's size.
-        self._initial = (copy.deepcopy(network),)
+    def __init__(self, network: nn.Module, head: HeadPaths, objective: str | Objective):
+        super().__init__(network, head, objective)
         self.networks = nn.ModuleList([network])
+        # In a tuple, so that the untrained copy is no part of the model's size.
+        self._initial: tuple[nn.Module, ...] = ()
+
+    def _untrained_network(self) -> nn.Module:
+        return self.networks[0]
 
     def add(self, task: int, width: int) -> None:
-        if self.widths:
-            self.networks.append(copy.deepcopy(self._initial[0]).train())
-        replace(self.networks[-1], self._head, nn.Linear(self._features, width))
         super().add(task, width)
+        if self._initial:
+            self.networks.append(clone(self._initial[0]).train())
+        else:
+            self._initial = (clone(self.networks[0]).cpu(),)
+        self._new_head(self.networks[-1], width)
 
-    def logits(self, x: Tensor, task: int) -> Tensor:
-        return self.networks[list(self.widths).index(task)](x)
+    def _output(self, x: Inputs, task: int) -> Any:
+        return batches.call(self.networks[list(self.widths).index(task)], x)
 
 
 class Independent(Baseline):
     """Train a copy of the network, from its given weights, on each experience.
 
+    On a pretrained network that is a fully fine-tuned copy for each task.
+
     It is told the experience of every test sample, also where the stream has no
     task labels: ``strategy.model(x, i)`` runs the network of experience ``i``.
 
-    :param head: The name of the head, by default the last linear layer.
+    :param head: The path of the output layer, if it is not found by itself.
     """
 
     optimized_param_id: Any
 
-    def __init__(self, *, model: nn.Module, head: str | None = None, **kwargs: Any):
-        super().__init__(model=_SeparateNetworks(model, head), **kwargs)
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: Optimizer,
+        head: HeadPaths = None,
+        objective: str | Objective | None = None,
+        train_epochs: int = 9,
+        plugins: Sequence[Any] | None = None,
+        **options: Unpack[LoopOptions],
+    ):
+        super().__init__(
+            model=_SeparateNetworks(model, head, objective or "classification"),
+            optimizer=optimizer,
+            train_epochs=train_epochs,
+            plugins=plugins,
+            **options,
+        )
+        self.optimized_param_id = dict(model.named_parameters())
 
     def make_optimizer(self, **kwargs: Any) -> None:
         # The new network's parameters take the groups of their namesakes, and the
         # optimizer lets go of the finished ones.
-        first, last = self.model.networks[0], self.model.networks[-1]
-        if self.optimized_param_id is None:
-            self.optimized_param_id = dict(first.named_parameters())
-        groups = self.optimizer.param_groups
+        last, groups = self.model.networks[-1], self.optimizer.param_groups
         place = {id(p): group for group in groups for p in group["params"]}
         for group in groups:
             group["params"] = []

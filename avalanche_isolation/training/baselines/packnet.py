@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from avalanche.models.packnet import PackNetModel, PackNetModule, PackNetPlugin
+from avalanche.models.packnet import PackNetPlugin, WeightAndBiasPackNetModule
+from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from avalanche_isolation._errors import (
     Problem,
@@ -16,11 +19,40 @@ from avalanche_isolation._errors import (
     raise_any,
     refusal,
 )
-from avalanche_isolation.training.baselines.base import Baseline
-from avalanche_isolation.training.baselines.heads import TaskHeads, replace
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.head_search import HeadPaths
+from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head
+from avalanche_isolation.subnets.modules import running_norms, slots
+from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.training.baselines.base import Baseline, LoopOptions
+from avalanche_isolation.training.baselines.heads import TaskHeads
+from avalanche_isolation.training.baselines.per_task import put
 
-_PACKABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MOST_TASKS = 254  # Avalanche keeps owners in a byte, and 255 marks a pruned weight.
+
+
+class _PackedLayer(WeightAndBiasPackNetModule):
+    """Avalanche's packed layer. It keeps the wrapped one's forward and attributes."""
+
+    def __init__(self, layer: nn.Module):
+        super().__init__(layer)
+        self.has_bias = layer.bias is not None  # Avalanche says True.
+        for mask in ("visible_mask", "unfrozen_mask"):  # Both are derived.
+            self.register_buffer(mask, getattr(self, mask), persistent=False)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "wrappee" or name.startswith("_"):
+                raise
+        if name == "weight":
+            return self.available_weights()
+        return getattr(self.wrappee, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        weight = {"weight": self.available_weights()}
+        return functional_call(self.wrappee, weight, args, kwargs, tie_weights=False)
 
 
 class _PackedNetwork(TaskHeads):
@@ -28,21 +60,30 @@ class _PackedNetwork(TaskHeads):
 
     by_experience = True
 
-    def __init__(self, network: nn.Module, head: str | None):
-        super().__init__(network, head)
+    def __init__(self, network: nn.Module, head: HeadPaths, objective: str | Objective):
+        super().__init__(network, head, objective)
         self._layers: list[Any] = []
-        for name, module in list(network.named_modules()):
-            if isinstance(module, _PACKABLE):
-                layer = PackNetModel.wrap(module)
-                layer.has_bias = module.bias is not None  # Avalanche says True.
-                for mask in ("visible_mask", "unfrozen_mask"):  # Both are derived.
-                    layer.register_buffer(mask, getattr(layer, mask), persistent=False)
-                replace(network, name, layer)
-                self._layers.append(layer)
+
+    def _use_head(self, head: Head) -> None:
+        super()._use_head(head)
+        places, packed = slots(self.body), {}
+        for path, layer in self.body.named_modules():
+            untied = len(places.get(f"{path}.weight", ())) == 1
+            if (
+                isinstance(layer, PLAIN_LAYERS)
+                and untied
+                and layer.weight.requires_grad
+            ):
+                packed[layer] = _PackedLayer(layer)
+        for path, layer in list(self.body.named_modules(remove_duplicate=False)):
+            if layer in packed:
+                put(self.body, path, packed[layer])
+        self._layers = list(packed.values())
 
     def prune(self, proportion: float) -> None:
         for layer in self._layers:
-            layer.prune(proportion)
+            if layer.state is layer.State.TRAINING:
+                layer.prune(proportion)
 
     def freeze_pruned(self) -> None:
         for layer in self._layers:
@@ -58,35 +99,27 @@ class _PackedNetwork(TaskHeads):
             for layer in self._layers:
                 layer.wrappee.weight.requires_grad_(True)
 
-    def logits(self, x: Tensor, task: int) -> Tensor:
+    def _output(self, x: Inputs, task: int) -> Any:
         if self.training and len(self.widths) > 1:
-            for module in self.body.modules():
-                if getattr(module, "track_running_stats", False):
-                    module.eval()
+            for norm in running_norms(self.body):
+                norm.eval()
         # `activate_task` would refuse an old task while a new one is being retrained.
         position = list(self.widths).index(task)
         for layer in self._layers:
             layer.visible_mask = layer.task_index <= position
-        return super().logits(x, task)
+        return super()._output(x, task)
 
-    def forward_all_tasks(self, x: Tensor) -> dict[int, Tensor]:
+    def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
         return {task: self.logits(x, task) for task in self.widths}
 
 
 class _Plugin(PackNetPlugin):
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # Avalanche rebuilds the optimizer here, which drops parameter groups and
         # crashes under AdamW. `Baseline` has already cleared its state.
         strategy.model.begin()
 
-    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if strategy.model._layers[0].state == PackNetModule.State.TRAINING:
-            # No epoch came after the pruning point.
-            rate = self.prune_proportion(strategy.clock.train_exp_counter)
-            strategy.model.prune(rate)
-        super().after_training_exp(strategy, *args, **kwargs)
-
-    def _get_model(self, strategy: Any) -> Any:
+    def _get_model(self, strategy: SupervisedTemplate) -> Any:
         return strategy.model
 
 
@@ -102,7 +135,7 @@ class FairPackNet(Baseline):
     :param rate: Prune this share of the free weights every time instead.
     :param post_prune_epochs: How many of ``train_epochs`` follow the pruning, by
         default a third.
-    :param head: The name of the head, by default the last linear layer.
+    :param head: The path of the output layer, if it is not found by itself.
     """
 
     def __init__(
@@ -113,10 +146,11 @@ class FairPackNet(Baseline):
         expected_tasks: int,
         rate: float | None = None,
         post_prune_epochs: int | None = None,
-        head: str | None = None,
+        head: HeadPaths = None,
+        objective: str | Objective | None = None,
         train_epochs: int = 9,
         plugins: Sequence[Any] | None = None,
-        **kwargs: Any,
+        **options: Unpack[LoopOptions],
     ):
         if post_prune_epochs is None:
             post_prune_epochs = min(max(train_epochs // 3, 1), train_epochs - 1)
@@ -133,24 +167,28 @@ class FairPackNet(Baseline):
             remedy = "set it to 0 for this method, or use IsolatedPackNet"
             problems.append(Problem("weight_decay", reason, remedy))
         raise_any(problems)
-        self._expected_tasks = expected_tasks
-        rates = [
+        self._rates = [
             1 - 1 / left if rate is None else rate
             for left in range(expected_tasks, 0, -1)
         ]
         super().__init__(
-            model=_PackedNetwork(model, head),
+            model=_PackedNetwork(model, head, objective or "classification"),
             optimizer=optimizer,
             train_epochs=train_epochs,
-            plugins=[*(plugins or ()), _Plugin(post_prune_epochs, rates)],
-            **kwargs,
+            plugins=[*(plugins or ()), _Plugin(post_prune_epochs, self._rates)],
+            **options,
         )
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        if self.clock.train_exp_counter >= self._expected_tasks:
+        if self.clock.train_exp_counter >= len(self._rates):
             raise refusal(
                 "expected_tasks",
-                f"all {self._expected_tasks} experiences have been trained",
+                f"all {len(self._rates)} experiences have been trained",
                 "give the length of the whole stream",
             )
         super()._before_training_exp(**kwargs)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        # If no epoch came after the pruning point, prune before the norms are measured.
+        self.model.prune(self._rates[self.clock.train_exp_counter])
+        super()._after_training_exp(**kwargs)

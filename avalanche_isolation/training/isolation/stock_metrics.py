@@ -237,12 +237,6 @@ def _is_default(evaluator: EvaluationPlugin) -> bool:
 
 def _reason(metric: Any, strategy: SupervisedTemplate) -> tuple[str, str] | None:
     """Why a metric cannot work in this strategy, and the remedy."""
-    objective = strategy.model.objective
-    if isinstance(metric, _NEED_CLASSES) and not _has_classes(objective):
-        return (
-            f"it needs a class for each sample, which {type(objective).__name__} lacks",
-            "leave it out; the default evaluator reports the objective's own score",
-        )
     if any(kind.__module__ == _DETECTION for kind in type(metric).__mro__):
         return "an isolated model gives one tensor, and no boxes", "leave it out"
     transfer = isinstance(metric, stock.GenericExperienceForwardTransfer)
@@ -277,15 +271,30 @@ def _refuse(reasons: dict[str, tuple[str, str] | None]) -> None:
     raise_any(Problem(name, *why) for name, why in reasons.items() if why)
 
 
+def suit_objective(strategy: SupervisedTemplate, objective: Objective) -> None:
+    """Where samples have no class, report the objective's score and not accuracy.
+
+    :raises IsolationError: With every metric of the user's that needs classes.
+    """
+    if _has_classes(objective):
+        return
+    if _is_default(strategy.evaluator):
+        spans = {"epoch": "Epoch", "experience": "Exp", "stream": "Stream"}
+        strategy.evaluator.metrics[:3] = [_Score(objective, *s) for s in spans.items()]
+    why = (
+        f"it needs a class for each sample, which {type(objective).__name__} lacks",
+        "leave it out; the default evaluator reports the objective's own score",
+    )
+    metrics = metric_history.metrics_of(strategy)
+    _refuse({type(m).__name__: why for m in metrics if isinstance(m, _NEED_CLASSES)})
+
+
 def prepare(strategy: SupervisedTemplate) -> None:
     """Called before training and evaluation.
 
     :raises IsolationError: With every metric that cannot give a meaningful value.
     """
-    objective = strategy.model.objective
-    if not _has_classes(objective) and _is_default(strategy.evaluator):
-        spans = {"epoch": "Epoch", "experience": "Exp", "stream": "Stream"}
-        strategy.evaluator.metrics[:3] = [_Score(objective, *s) for s in spans.items()]
+    suit_objective(strategy, strategy.model.objective)
     metrics = metric_history.metrics_of(strategy)
     _refuse({type(m).__name__: _reason(m, strategy) for m in metrics})
     for metric in metrics:

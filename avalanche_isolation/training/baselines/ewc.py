@@ -1,0 +1,81 @@
+"""Elastic Weight Consolidation (Kirkpatrick et al., PNAS 2017)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from avalanche.training.plugins import EWCPlugin
+from avalanche.training.utils import ParamData, copy_params_dict, zerolike_params_dict
+from torch import Tensor
+from torch.utils.data import DataLoader
+from typing_extensions import Unpack
+
+from avalanche_isolation._errors import check_number, raise_any
+from avalanche_isolation.subnets.devices import eval_mode_backward
+from avalanche_isolation.training.baselines.fine_tuning import (
+    FineTuning,
+    FineTuningOptions,
+)
+
+
+class _Plugin(EWCPlugin):
+    def after_training_exp(self, strategy: FairEWC, **kwargs: Any) -> None:
+        index = strategy.clock.train_exp_counter
+        self.importances[index] = strategy._fisher(kwargs.get("num_workers", 0))
+        self.saved_params[index] = copy_params_dict(strategy.model)
+
+
+class FairEWC(FineTuning):
+    """:class:`FineTuning` with Avalanche's EWC, one penalty for each experience.
+
+    :param ewc_lambda: The weight of the penalty. Avalanche squares the gradients
+        of whole batches, so a good value grows with the batch size.
+    """
+
+    def __init__(
+        self,
+        *,
+        ewc_lambda: float = 100.0,
+        plugins: Sequence[Any] | None = None,
+        **options: Unpack[FineTuningOptions],
+    ):
+        raise_any(check_number("ewc_lambda", ewc_lambda, "[0, inf)"))
+        plugin = _Plugin(ewc_lambda)
+        self._stores = {"anchor": plugin.saved_params, "fisher": plugin.importances}
+        super().__init__(plugins=[*(plugins or ()), plugin], **options)
+
+    def _fisher(self, workers: int) -> dict[str, ParamData]:
+        """Avalanche's estimate, for any objective and any kind of batch."""
+        data, sums = self.experience.dataset, zerolike_params_dict(self.model)
+        options = {"collate_fn": data.collate_fn, **self._collating}
+        loader = DataLoader(data, self.train_mb_size, num_workers=workers, **options)
+        self.model.eval()
+        with eval_mode_backward(self.model):
+            for self.mbatch in loader:
+                self._to_device()
+                self.model.zero_grad()
+                self.mb_output = self._logits()
+                self.criterion().backward()
+                for name, parameter in self.model.named_parameters():
+                    if parameter.grad is not None:
+                        sums[name].data += parameter.grad.pow(2)
+        self.model.train()
+        for total in sums.values():
+            total.data /= float(len(loader))
+        return sums
+
+    def _memory(self) -> dict[str, Tensor]:
+        return {
+            f"{kind}/{experience}/{name}": value.data
+            for kind, store in self._stores.items()
+            for experience, values in store.items()
+            for name, value in values.items()
+        }
+
+    def _recall(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, value in tensors.items():
+            kind, experience, name = key.split("/", 2)
+            self._stores[kind][int(experience)][name] = ParamData(
+                name, value.shape, device=self.device, init_tensor=value.to(self.device)
+            )

@@ -1,0 +1,233 @@
+"""A model that gains a part for each task, and the outputs that each task has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from avalanche.benchmarks import CLExperience
+from avalanche.models import MultiTaskModule
+from torch import Tensor, nn
+
+from avalanche_isolation._errors import raise_any, refusal
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.active.preflight import width_problems
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.head_search import (
+    HeadPaths,
+    find_head,
+    guess_head,
+    head_problems,
+    run_on,
+)
+from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head, pad_outputs, width_of
+from avalanche_isolation.subnets.modules import in_mode, named_tensors
+from avalanche_isolation.subnets.objectives import (
+    Classification,
+    Objective,
+    Segmentation,
+    as_objective,
+)
+from avalanche_isolation.subnets.randomness import seeded
+from avalanche_isolation.training.isolation.data import (
+    Samples,
+    labels_of,
+    outputs_of,
+    position,
+)
+
+_SAMPLES = 4
+
+
+class PerTask(MultiTaskModule):
+    """A model that gains a part for each task that it is trained on.
+
+    It finds the network's head on a few samples of its first experience. Evaluating
+    adds nothing and draws no random number: a task without a part gets outputs of 0.
+    """
+
+    by_experience = False
+    """Whether parts are numbered by experience instead of by task label."""
+
+    def __init__(self, network: nn.Module, head: HeadPaths, objective: str | Objective):
+        super().__init__()
+        raise_any(head_problems(network, head))
+        self.objective = as_objective(objective)
+        self.widths: dict[int, int] = {}
+        self._paths = head
+        self._head: Head | None = None
+        # As in format version 1, each head is a new nn.Linear with a bias.
+        self._linear_heads = False
+        self._collating: Mapping[str, Any] = {}
+        self._evaluated_width = 1
+        self._pixels: tuple[int, ...] = ()
+
+    def _untrained_network(self) -> nn.Module:
+        """The user's network, with its own head in it."""
+        raise NotImplementedError
+
+    def _use_head(self, head: Head) -> None:
+        """Called once the head is known, before the first part is added."""
+        self._head = head
+
+    def _output(self, x: Inputs, task: int) -> Any:
+        """Run the network with the part of a known task."""
+        raise NotImplementedError
+
+    def add(self, task: int, width: int) -> None:
+        """Create the part of ``task``, with ``width`` outputs."""
+        if self._head is None:
+            self._use_head(_last_layer(self._untrained_network(), self._paths))
+        self.widths[task] = width
+
+    def _new_head(self, network: nn.Module, width: int) -> None:
+        """Give ``network`` a fresh head, drawn from the CPU's random stream."""
+        assert self._head is not None
+        if self._linear_heads:
+            layer: Any = network.get_submodule(self._head.paths[0])
+            put(network, self._head.paths[0], nn.Linear(layer.in_features, width))
+        else:
+            tensors = named_tensors(network)
+            like = {name: tensors[name].cpu() for name in self._head.axes}
+            self._head.resize(network, width, like)
+
+    def _find_head(self, x: Inputs) -> None:
+        device = next(self.parameters(), torch.empty(0)).device
+        network = self._untrained_network().to(device)
+        rows = torch.arange(_SAMPLES) % batches.count(x)
+        x = batches.move(batches.select(x, rows), device)
+        guess = guess_head(network, self._paths)
+        with torch.no_grad(), in_mode(list(network.modules()), False):
+            run_on(network, x)  # Lazy layers get their shapes.
+        for path in guess.paths:  # A frozen network still learns a head for each task.
+            network.get_submodule(path).requires_grad_(True)
+        head, _ = find_head(network, x, self._paths)
+        self._use_head(
+            head if head.paths or head.axes else replace(head, paths=guess.paths)
+        )
+
+    def _batch(self, experience: CLExperience) -> tuple[Inputs, Tensor]:
+        data, options = experience.dataset.eval(), self._collating
+        return next(Samples(data, _SAMPLES, self.objective, options=options)())
+
+    def adaptation(self, experience: CLExperience) -> None:
+        tasks = [position(experience)] if self.by_experience else labels_of(experience)
+        if not self.training:
+            self._expect(experience, tasks)
+            return
+        with seeded("head", torch.initial_seed()):
+            x, y = self._batch(experience)
+            outputs = outputs_of(experience, self.objective, y, self._collating)
+            if self._head is None:
+                self._find_head(x)
+        assert self._head is not None
+        outputs = outputs or list(range(self._head.width))
+        raise_any(width_problems(self._head, outputs))
+        width = self._head.width_for(outputs)
+        for task in tasks:
+            if task not in self.widths:
+                self.add(task, width)
+            elif width > self.widths[task]:
+                raise refusal(
+                    f"task {task}",
+                    f"it returns with {width} classes and has {self.widths[task]}",
+                    "give each task its own label, or use shared_head=True",
+                )
+
+    def _expect(self, experience: CLExperience, tasks: list[int]) -> None:
+        """Note the shape of the outputs that an evaluation needs."""
+        unknown = any(task not in self.widths for task in tasks)
+        self._evaluated_width, self._pixels = 1, ()
+        if not len(experience.dataset):
+            return
+        if unknown or isinstance(self.objective, Classification):
+            with seeded("evaluation"):
+                y = self._batch(experience)[1]
+                outputs = outputs_of(experience, self.objective, y, self._collating)
+            if outputs is None or isinstance(self.objective, Segmentation):
+                self._pixels = tuple(y.shape[1 if outputs else 2 :])
+            self._evaluated_width = outputs[-1] + 1 if outputs else width_of(y)
+
+    def logits(self, x: Inputs, task: int) -> Tensor:
+        """Run the part of a known task."""
+        return batches.main_output(self._output(x, task))
+
+    def _answer(self, x: Inputs, task: int) -> Any:
+        """The network's whole output for any task."""
+        width = self._evaluated_width
+        if task not in self.widths:
+            device = batches.main_input(x).device
+            return torch.zeros(batches.count(x), width, *self._pixels, device=device)
+        output = self._output(x, task)
+        logits = batches.main_output(output)
+        if not self.training and isinstance(self.objective, Classification):
+            # Avalanche pads with 0, which can beat real logits.
+            logits = pad_outputs(logits, width)
+        return batches.with_main_output(output, logits)
+
+    def forward_single_task(self, x: Inputs, task_label: int) -> Tensor:
+        return batches.main_output(self._answer(x, task_label))
+
+    def forward(
+        self, x: Inputs, task_labels: Tensor | int | None, *, _whole: bool = False
+    ) -> Any:
+        if task_labels is None:
+            return self.forward_all_tasks(x)
+        labels = torch.as_tensor(task_labels)
+        tasks = labels.unique().tolist()
+        if len(tasks) == 1:
+            return (self._answer if _whole else self.forward_single_task)(x, tasks[0])
+        device = batches.main_input(x).device
+        rows = [(labels == task).nonzero()[:, 0].to(device) for task in tasks]
+        parts = [
+            self.forward_single_task(batches.select(x, own), task)
+            for task, own in zip(tasks, rows, strict=True)
+        ]
+        return self.objective.join(parts, rows)
+
+    def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
+        return {task: self.logits(x, task) for task in self.widths}
+
+    def _layout(self) -> dict[str, Any]:
+        """What :meth:`_lay_out` needs to give another model these parts."""
+        return {
+            "head": self._head and asdict(self._head),
+            "linear_heads": self._linear_heads,
+            "widths": list(self.widths.items()),
+        }
+
+    def _lay_out(self, layout: Mapping[str, Any]) -> None:
+        self._linear_heads = layout["linear_heads"]
+        if layout["head"]:
+            self._use_head(Head(**layout["head"]))
+        elif self._linear_heads:
+            self._use_head(_last_linear(self._untrained_network(), self._paths))
+        for task, width in layout["widths"]:
+            self.add(task, width)
+
+
+def put(network: nn.Module, path: str, value: nn.Module | Tensor | None) -> None:
+    """Put ``value`` in the place of the submodule or tensor at ``path``."""
+    parent, _, leaf = path.rpartition(".")
+    setattr(network.get_submodule(parent), leaf, value)
+
+
+def _last_layer(network: nn.Module, paths: HeadPaths) -> Head:
+    """The head where there is no batch to try it on. It must be a plain layer."""
+    path, *others = guess_head(network, paths).paths
+    layer = network.get_submodule(path)
+    own = dict(layer.named_parameters())
+    if others or not isinstance(layer, PLAIN_LAYERS) or "weight" not in own:
+        reason = "only a linear or convolutional head can be resized without a batch"
+        raise refusal(path, reason, "train on an experience before calling add")
+    axes = {f"{path}.{n}".lstrip("."): 0 for n in ("weight", "bias") if n in own}
+    return Head((path,), len(own["weight"]), axes)
+
+
+def _last_linear(network: nn.Module, paths: HeadPaths) -> Head:
+    """The head as format version 1 had it."""
+    linear = [n for n, m in network.named_modules() if isinstance(m, nn.Linear)]
+    path = guess_head(network, paths or linear[-1:]).paths[0]
+    return Head((path,), axes={f"{path}.weight": 0, f"{path}.bias": 0}, direct=True)
