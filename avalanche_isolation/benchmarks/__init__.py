@@ -5,9 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .generators import heterogeneous_benchmark, named_benchmark
+    from .preparation import prepare
     from .preview import contact_sheet, describe
 
-__all__ = ["contact_sheet", "describe", "heterogeneous_benchmark", "named_benchmark"]
+__all__ = [
+    "contact_sheet",
+    "describe",
+    "heterogeneous_benchmark",
+    "named_benchmark",
+    "prepare",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -15,4 +22,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = ".generators" if name.endswith("_benchmark") else ".preview"
+    module = ".preparation" if name == "prepare" else module
     return getattr(import_module(module, __name__), name)

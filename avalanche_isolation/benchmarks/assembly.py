@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.random import RandomState
 from PIL import Image
 
 from .._errors import Problem, raise_any, refusal
-from .catalog import Stream
+from .catalog import TURNED, Stream
 from .datasets import Rows, StreamDataset
 from .info import Benchmark, BenchmarkInfo
 from .options import Options
+from .preparation import image_preprocessing, scaling
 from .rendering import Renderer
-from .selection import Selection
-from .sources.cache import Format, Pixels, decode
+from .selection import Portion, Selection
+from .sources.cache import Pixels, decode
+from .sources.images import Format
 from .sources.source import Split, digest, listed, sorted_classes
-from .tokens import Tokenizer, load_tokenizer
+from .tokens import Tokenizer, as_tokenizer
 
 _MAX_SAMPLES = 200_000_000  # Each takes about 30 bytes of row numbers and labels.
 
@@ -67,22 +72,23 @@ def assemble(
     for note in notes:
         warnings.warn(note, stacklevel=4)
 
-    mean, deviation = recipe.normalisation
-    channels, size = int(options.channels), int(options.image_size)
-    shape: tuple[int, ...] = (channels, size, size)
-    preprocessing = {
-        "crop": "central square",
-        "resize": "bicubic",
-        "image_size": size,
-        "channels": channels,
-        "mean": mean,
-        "std": deviation,
-    }
     tokenizer = None
-    if options.tokenizer is not None:
-        tokenizer = load_tokenizer(options.tokenizer, int(options.max_length))
-        shape = (tokenizer.max_length,)
-        preprocessing = {"tokenizer": tokenizer.name, "max_length": shape[0]}
+    if options.tokenizer is None:
+        preprocessing = _image_preprocessing(selections, recipe, options)
+    else:
+        tokenizer = as_tokenizer(options.tokenizer, options.max_length)
+        preprocessing = tokenizer.preprocessing
+    if backbone := options.backbone:
+        preprocessing |= {"backbone": backbone.name, "revision": backbone.revision}
+    datasets = {
+        stream: [
+            _dataset(part, stream, ids[position], position, recipe, options, tokenizer)
+            for position, part in enumerate(parts)
+        ]
+        for stream in selections[0].portions
+    }
+    first = datasets["train"][0]
+    shape = (tokenizer.max_length,) if tokenizer else _input_shape(first, options)
     info = BenchmarkInfo(
         scenario=options.scenario,
         names=tuple(part.name for part in parts),
@@ -96,14 +102,37 @@ def assemble(
         notes=tuple(notes),
         objective=options.objective,
     )
-    datasets = {
-        stream: [
-            _dataset(part, stream, ids[position], position, recipe, options, tokenizer)
-            for position, part in enumerate(parts)
-        ]
-        for stream in selections[0].portions
-    }
     return Benchmark(info, datasets)
+
+
+def _normalisation(recipe: Stream, options: Options) -> tuple[Any, Any]:
+    own = options.backbone
+    return (list(own.mean), list(own.std)) if own else recipe.normalisation
+
+
+def _image_preprocessing(
+    selections: Sequence[Selection], recipe: Stream, options: Options
+) -> dict[str, Any]:
+    described = image_preprocessing(options.form, *_normalisation(recipe, options))
+    if depths := {selection.info.bit_depth or 8 for selection in selections} - {8}:
+        described["bit_depths"] = sorted(depths)
+    if (transform := options.eval_transform) is not None:
+        name = getattr(transform, "__name__", None) or repr(transform)
+        described["eval_transform"] = " ".join(name.split())
+    return described
+
+
+def _input_shape(dataset: StreamDataset, options: Options) -> tuple[int, ...]:
+    """The shape of a test image. One image tries the user's transforms."""
+    if not options.transforms:
+        return options.form.channels, *options.form.size
+    with torch.random.fork_rng(devices=[]):
+        train, test = (tuple(d[0][0].shape) for d in (dataset.train(), dataset.eval()))
+    if train[0] != test[0] or (train != test and options.eval_transform is None):
+        reason = f"it gives inputs of shape {train}, and test inputs have {test}"
+        remedy = "give a matching eval_transform, or set image_size and channels"
+        raise refusal("train_transform", reason, remedy)
+    return test
 
 
 def _class_ids(
@@ -196,7 +225,7 @@ def _dataset(
         rows, targets = rows[own], renumbered[targets][own]
     task = int(options.first_label) + position if options.scenario == "task" else 0
     if isinstance(portion.inputs, Pixels):
-        renderer = _renderer(portion.inputs, part, recipe, options)
+        renderer = _renderer(portion, part, recipe, options)
         own_rows = Rows(
             renderer if stream == "train" else renderer.plain(), rows, targets, task
         )
@@ -210,32 +239,33 @@ def _dataset(
 
 
 def _renderer(
-    pixels: Pixels, part: _Part, recipe: Stream, options: Options
+    portion: Portion, part: _Part, recipe: Stream, options: Options
 ) -> Renderer:
-    mean, deviation = recipe.normalisation
+    assert isinstance(portion.inputs, Pixels)
+    mean, deviation = _normalisation(recipe, options)
     renderer = Renderer(
-        pixels,
-        scale=1 / (255 * deviation),
-        offset=-mean / deviation,
+        portion.originals or portion.inputs,
+        *scaling(mean, deviation),
         augment=options.augment,
         masks=options.objective == "segmentation",
     )
     if part.variant == "permuted":
         random = RandomState([options.seed, 4, part.turn])
-        order = random.permutation(options.image_size**2)
+        order = random.permutation(math.prod(options.form.size))
         renderer = replace(renderer, permutation=order)
     elif part.variant == "inverted":
-        renderer = replace(
-            renderer, scale=-renderer.scale, offset=(1 - mean) / deviation
-        )
+        scale, offset = scaling(1 - np.array(mean), -np.array(deviation))
+        renderer = replace(renderer, scale=scale, offset=offset)
     elif part.variant == "rotated":
-        renderer = replace(renderer, pixels=_rotated(pixels, part.name))
+        renderer = replace(renderer, pixels=_rotated(portion.inputs, part.name))
+    elif part.variant.startswith(TURNED):
+        renderer = replace(renderer, angle=float(part.variant.removeprefix(TURNED)))
     return renderer
 
 
 def _rotated(pixels: Pixels, title: str) -> Pixels:
     """Turn each image by its own angle, the same for every seed and epoch."""
-    count, channels, size, _ = pixels.array.shape
+    count, channels, height, width = pixels.array.shape
     angles = RandomState(0).uniform(0, 45, count)
 
     def samples() -> Iterator[tuple[Image.Image, str]]:
@@ -244,4 +274,4 @@ def _rotated(pixels: Pixels, title: str) -> Pixels:
             yield image.rotate(angle, Image.Resampling.BILINEAR), ""
 
     split = Split(samples, count, digest("rotated", pixels.path.name))
-    return decode(split, title, Format(size, channels)).pixels
+    return decode(split, title, Format((height, width), channels)).pixels

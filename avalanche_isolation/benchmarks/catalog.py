@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 SCENARIOS = ("task", "domain", "class")
 OBJECTIVES = ("classification", "regression", "multilabel", "segmentation")
+TURNED = "turned by "  # A variant, which ends in its angle.
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class Stream:
     :param variants: One experience for each of these views of a source.
     :param splits: The number of experiences that share out a source's classes.
     :param interleaved: Take the sources' experiences in turn, not source by source.
-    :param length: What ``n_experiences`` sets: ``"variants"``, ``"splits"`` or nothing.
+    :param length: What ``n_experiences`` sets: ``"variants"``, ``"angles"``,
+        ``"splits"`` or nothing.
     :param normalisation: The mean and deviation applied to pixels in [0, 1].
     """
 
@@ -30,6 +32,16 @@ class Stream:
     channels: int = 3
     normalisation: tuple[float, float] = (0.5, 0.5)
     objective: str = "classification"
+
+
+def turns(count: int) -> tuple[str, ...]:
+    """Name ``count`` variants whose angles divide half a circle evenly."""
+    return tuple(f"{TURNED}{180 * turn / count:g}" for turn in range(count))
+
+
+def _split(title: str, source: str, count: int, word: str) -> Stream:
+    description = f"{title}'s classes in order; {word} experiences by default"
+    return Stream(description, "class", (source,), splits=count, length="splits")
 
 
 def _family(name: str, titles: str, *sources: str) -> dict[str, Stream]:
@@ -133,4 +145,14 @@ STREAMS: dict[str, Stream] = {
         length="splits",
         normalisation=_CUSTOMARY,
     ),
+    "rotated-mnist": replace(
+        _MNIST,
+        description="MNIST turned by a fixed angle in each experience; four by default",
+        variants=turns(4),
+        length="angles",
+        normalisation=_CUSTOMARY,
+    ),
+    "split-cifar10": _split("CIFAR-10", "cifar10", 5, "five"),
+    "split-cifar100": _split("CIFAR-100", "cifar100", 10, "ten"),
+    "split-tiny-imagenet": _split("Tiny ImageNet", "tiny_imagenet", 10, "ten"),
 }

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 from .._errors import IsolationError, Problem, raise_any, refusal
 from .._names import suggest
+from ..models.backbones import Backbone
 from .assembly import assemble
-from .catalog import OBJECTIVES, STREAMS, Stream
+from .catalog import OBJECTIVES, STREAMS, Stream, turns
 from .info import Benchmark
 from .options import MAX_EXPERIENCES, Options, check_range
 from .selection import select
-from .sources.resolve import open_source
+from .sources.resolve import locate, open_source
 from .sources.source import Source, class_name, listed
 from .sources.torch_datasets import is_dataset
 
@@ -30,8 +31,8 @@ def heterogeneous_benchmark(
     *,
     scenario: str = "task",
     data_root: str | os.PathLike[str] | None = None,
-    image_size: int = 32,
-    channels: int = 3,
+    image_size: int | Sequence[int] | None = None,
+    channels: int | None = None,
     train_limit: int | None = None,
     test_limit: int | None = None,
     seed: int = 0,
@@ -46,22 +47,28 @@ def heterogeneous_benchmark(
     first_label: int = 0,
     objective: str = "classification",
     tokenizer: Any = None,
-    max_length: int = 128,
+    max_length: int | None = None,
     text_column: str | Sequence[str | None] | None = None,
     label_column: str | Sequence[str | None] | None = None,
+    backbone: str | os.PathLike[str] | Backbone | None = None,
+    train_transform: Callable[[Any], Any] | None = None,
+    eval_transform: Callable[[Any], Any] | None = None,
+    cache: bool | None = None,
 ) -> Benchmark:
     """Make an Avalanche benchmark with one experience for each source.
 
     :param sources: Each is a known name, the path of an image folder or an ``.npz``
         file, a PyTorch dataset, or a ``(train, test)`` pair of datasets. With a
-        ``tokenizer``, each is a CSV, TSV or JSON Lines file, or a folder with such
-        files named ``train`` and ``test``.
+        ``tokenizer`` or a ``backbone`` for text, each is a CSV, TSV or JSON Lines
+        file, or a folder with such files named ``train`` and ``test``.
     :param scenario: ``"task"``: task labels 0, 1, ..., and classes from 0 in each task.
         ``"domain"``: one label space, matched by class name. ``"class"``: one growing
         label space. The last two label every task 0.
-    :param data_root: The folder of the known sources; ``data`` by default.
-    :param image_size: The side to which each image's central square is resized.
-    :param channels: 3 for colour or 1 for grey.
+    :param data_root: The folder of the known sources; ``data`` by default. A relative
+        path that does not exist is also looked for there.
+    :param image_size: The side, or the height and width, to which the centre of each
+        image is resized: by default the backbone's, or else 32.
+    :param channels: 3 for colour, the default, or 1 for grey.
     :param train_limit: The most training images from each source, validation included.
     :param test_limit: The most test images from each source.
     :param seed: Decides every subset, split and order of samples.
@@ -85,10 +92,21 @@ def heterogeneous_benchmark(
     :param tokenizer: For tables of text: a Hugging Face tokenizer, a model's name or
         folder, or a function from a list of texts to a dict of padded tensors. A
         batch's ``x`` is then a dict, padded to the batch's longest text.
-    :param max_length: The most tokens kept of each text.
+    :param max_length: The most tokens kept of each text; 128 by default.
     :param text_column: The column of texts, if its name does not make it evident; or a
         name or ``None`` for each source.
     :param label_column: The same for the labels.
+    :param backbone: A published model's name, a model's folder, or a
+        :class:`~avalanche_isolation.models.Backbone`. Inputs get its size, crop and
+        normalisation, or its tokenizer.
+    :param train_transform: Called on a training image, as a PIL image of its own
+        size, each time that it is used. A float tensor that it returns is the input.
+        An image is resized and normalised as usual.
+    :param eval_transform: The same for evaluation, and for training if there is no
+        ``train_transform``.
+    :param cache: Keep the resized images in a file; otherwise each batch reads the
+        originals. By default a source is cached if that takes at most 1 GiB and there
+        is no transform.
     :raises IsolationError: With every problem found in the options and the sources.
     """
     pair = isinstance(sources, tuple) and len(sources) == 2 and is_dataset(sources[0])
@@ -115,8 +133,12 @@ def heterogeneous_benchmark(
         max_length=max_length,
         text_column=text_column,
         label_column=label_column,
+        backbone=backbone,
+        train_transform=train_transform,
+        eval_transform=eval_transform,
+        cache=cache,
     )
-    return _build(sources, classes, splits, Stream("", scenario, ()), options)
+    return _build(sources, classes, splits, Stream("", scenario, ()), options.opened())
 
 
 def named_benchmark(
@@ -130,7 +152,8 @@ def named_benchmark(
 ) -> Benchmark:
     """Make one of the named streams, such as ``"digits"`` or ``"mfkt"``.
 
-    :param n_experiences: The length of ``permuted-mnist`` or ``split-mnist``.
+    :param n_experiences: The length of ``permuted-mnist``, ``rotated-mnist`` or a
+        ``split-`` stream.
     :param scenario: Replaces the stream's own, as do ``channels`` and ``classes``.
     :param options: The other options of :func:`heterogeneous_benchmark`, except
         ``splits``, ``objective`` and those for text.
@@ -149,13 +172,23 @@ def named_benchmark(
             problems = [Problem("n_experiences", reason, "leave it out")]
         elif not problems and recipe.length == "splits":
             recipe = replace(recipe, splits=n_experiences)
+        elif not problems and recipe.length == "angles":
+            recipe = replace(recipe, variants=turns(n_experiences))
         elif not problems:
             recipe = replace(recipe, variants=recipe.variants[:1] * n_experiences)
+    if channels is None and options.get("backbone") is None:
+        channels = recipe.channels
     chosen = Options(
-        recipe.scenario if scenario is None else scenario,
-        recipe.channels if channels is None else channels,
-        **options,
-    )
+        recipe.scenario if scenario is None else scenario, channels, **options
+    ).opened()
+    if chosen.tokenizer is not None:
+        remedy = "give a model for images, and no tokenizer"
+        raise refusal(name, "is a stream of images, not of text", remedy)
+    if set(recipe.variants) != {"plain"}:
+        reason = f"{name} changes the cached pixels"
+        given = chosen.transforms + ["cache"] * (chosen.cache is False)
+        problems += [Problem(option, reason, "leave it out") for option in given]
+        chosen = chosen if given else replace(chosen, cache=True)
     classes = recipe.classes if classes is None else classes
     return _build(recipe.sources, classes, recipe.splits, recipe, chosen, problems)
 
@@ -193,8 +226,8 @@ def _build(
 def _openers(
     sources: Sequence[Any], options: Options, problems: list[Problem]
 ) -> list[Callable[[], Source]]:
+    root = Path(options.data_root or "data").expanduser()
     if options.tokenizer is None:
-        root = Path(options.data_root or "data").expanduser()
         return [
             partial(open_source, *pair, options.objective, root, options.download)
             for pair in enumerate(sources)
@@ -203,7 +236,9 @@ def _openers(
 
     texts = _columns("text_column", options.text_column, len(sources), problems)
     labels = _columns("label_column", options.label_column, len(sources), problems)
-    each = enumerate(zip(sources, texts, labels, strict=False))
+    each = enumerate(
+        zip((locate(s, root) for s in sources), texts, labels, strict=False)
+    )
     return [partial(open_texts, position, *given) for position, given in each]
 
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from .._errors import Problem, check_count, check_number
+from ..models.backbones import Backbone
 from .catalog import OBJECTIVES, SCENARIOS
+from .sources.images import Format
 
 MAX_IMAGE_SIZE = 1024
 MAX_EXPERIENCES = 10_000
+_MOST_CACHED = 2**30  # The bytes of one source, unless the user asks for the cache.
+_TRANSFORMS = ("train_transform", "eval_transform")
 
 
 def check_range(name: str, value: Any, least: int, most: int) -> list[Problem]:
@@ -23,14 +28,19 @@ def check_range(name: str, value: Any, least: int, most: int) -> list[Problem]:
     return [Problem(name, f"{value!r} is out of range", remedy)]
 
 
+def _sides(size: Any) -> tuple[Any, Any]:
+    pair = isinstance(size, list | tuple) and len(size) == 2
+    return (size[0], size[1]) if pair else (size, size)
+
+
 @dataclass(frozen=True)
 class Options:
     """See :func:`~avalanche_isolation.benchmarks.heterogeneous_benchmark`."""
 
     scenario: str
-    channels: int = 3
+    channels: int | None = None
     data_root: str | os.PathLike[str] | None = None
-    image_size: int = 32
+    image_size: int | Sequence[int] | None = None
     train_limit: int | None = None
     test_limit: int | None = None
     seed: int = 0
@@ -43,9 +53,50 @@ class Options:
     first_label: int = 0
     objective: str = "classification"
     tokenizer: Any = None
-    max_length: int = 128
+    max_length: int | None = None
     text_column: str | Sequence[str | None] | None = None
     label_column: str | Sequence[str | None] | None = None
+    backbone: Any = None
+    train_transform: Any = None
+    eval_transform: Any = None
+    cache: bool | None = None
+
+    def opened(self) -> Options:
+        """Replace the backbone's name by its description, and take its tokenizer."""
+        backbone, tokenizer = self.backbone, self.tokenizer
+        if not isinstance(backbone, Backbone | None):
+            backbone = Backbone.open(backbone)
+        if backbone and backbone.modality == "text" and tokenizer is None:
+            tokenizer = backbone.tokenizer()
+        return replace(self, backbone=backbone, tokenizer=tokenizer)
+
+    @property
+    def form(self) -> Format:
+        """The size of the images and how they get it, once the options are checked."""
+        form = Format(
+            (32, 32), int(self.channels or 3), self.objective == "segmentation"
+        )
+        if own := self.backbone:
+            form = replace(form, size=own.image_size, channels=len(own.mean))
+            form = replace(
+                form, resize=own.resize, crop=own.crop, crop_fraction=own.crop_fraction
+            )
+        if self.image_size is None:
+            return form
+        height, width = _sides(self.image_size)
+        return replace(form, size=(int(height), int(width)))
+
+    @property
+    def transforms(self) -> list[str]:
+        """The names of the user's transforms."""
+        return [name for name in _TRANSFORMS if getattr(self, name) is not None]
+
+    def cached(self, images: int) -> bool:
+        """Whether a source of so many images is kept at the size of the inputs."""
+        if self.cache is not None:
+            return self.cache
+        small = images * math.prod(self.form.shape) <= _MOST_CACHED
+        return self.form.masks or (small and not self.transforms)
 
     @property
     def noun(self) -> str:
@@ -57,14 +108,21 @@ class Options:
         choices: dict[str, tuple[Any, ...]] = {
             "scenario": SCENARIOS,
             "objective": OBJECTIVES,
-            "channels": (1, 3),
+            "channels": (1, 3, None),
+            "cache": (True, False, None),
             "augment": (False, True, "flip"),
         }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 remedy = f"choose from {', '.join(map(repr, allowed))}"
                 yield Problem(name, f"{value!r} is not a choice", remedy)
-        yield from check_range("image_size", self.image_size, 1, MAX_IMAGE_SIZE)
+        if self.image_size is not None:
+            sides = _sides(self.image_size)
+            yield from dict.fromkeys(
+                problem
+                for side in sides
+                for problem in check_range("image_size", side, 1, MAX_IMAGE_SIZE)
+            )
         yield from check_range("seed", self.seed, 0, 2**32 - 1)
         for name in ("train_limit", "test_limit"):
             if getattr(self, name) is not None:
@@ -79,15 +137,18 @@ class Options:
             reason = f"{self.objective} has no growing set of classes"
             yield Problem("scenario", reason, "choose 'task' or 'domain'")
         yield from self._input_problems()
+        yield from self._image_problems()
 
     def _input_problems(self) -> Iterator[Problem]:
         """Refuse the options of images for text, and those of text for images."""
         unused = ["max_length", "text_column", "label_column"]
         reason, remedy = "is for text", "leave it out, or pass a tokenizer"
         if self.tokenizer is not None:
-            unused = ["image_size", "channels", "augment", "objective"]
+            unused = ["image_size", "channels", "augment", "objective", "cache"]
+            unused += _TRANSFORMS
             reason, remedy = "is for images, not for text", "leave it out"
-            yield from check_range("max_length", self.max_length, 1, 1_000_000)
+            if self.max_length is not None:
+                yield from check_range("max_length", self.max_length, 1, 1_000_000)
             named = isinstance(self.tokenizer, str | os.PathLike)
             if not (named or callable(self.tokenizer)):
                 advice = "give a tokenizer, a function, or a model's name or folder"
@@ -95,6 +156,26 @@ class Options:
         for name in unused:
             if getattr(self, name) != getattr(Options, name):
                 yield Problem(name, reason, remedy)
+
+    def _image_problems(self) -> Iterator[Problem]:
+        if self.backbone and self.backbone.modality == "image":
+            name, channels = self.backbone.name, len(self.backbone.mean)
+            if self.tokenizer is not None:
+                reason = f"{name} is a model for images"
+                yield Problem("tokenizer", reason, "leave it out")
+            if self.channels not in (None, channels):
+                yield Problem("channels", f"{name} takes {channels}", "leave it out")
+        for name in self.transforms:
+            if not callable(getattr(self, name)):
+                remedy = "give a function of a PIL image, such as v2.Compose([...])"
+                yield Problem(name, "cannot be called", remedy)
+            if self.cache:
+                reason = f"{name} needs the original images"
+                yield Problem("cache", reason, "leave it out")
+        if self.objective == "segmentation":
+            reason = "masks are always resized with their images, and cached"
+            for name in self.transforms + ["cache"] * (self.cache is False):
+                yield Problem(name, reason, "leave it out; augment shifts and mirrors")
 
     def order_problems(self, count: int) -> Iterator[Problem]:
         """Check ``order`` against the number of experiences."""

@@ -129,9 +129,15 @@ def _cells(dataset: Any, info: BenchmarkInfo, position: int) -> list[tuple[Any, 
         rows = _examples(np.fromiter(dataset.targets, int))
     images: list[tuple[Any, str]] = []
     masks = []
+    mean, std = (
+        torch.tensor(info.preprocessing[key]).reshape(-1, 1, 1)
+        for key in ("mean", "std")
+    )
     for row in rows:
         inputs, target, _ = dataset[row]
-        image = inputs * info.preprocessing["std"] + info.preprocessing["mean"]
+        image = inputs * std + mean
+        if "eval_transform" in info.preprocessing:  # Its normalisation is unknown.
+            image = (inputs - inputs.min()) / (inputs.max() - inputs.min() + 1e-9)
         image = torch.clamp(image, 0, 1).expand(3, -1, -1).permute(1, 2, 0)
         if info.objective == "classification":
             words = [names[target]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import RandomState
@@ -13,21 +13,28 @@ from .._errors import Problem, raise_any, refusal
 from .info import SourceInfo
 from .options import Options
 from .outputs import Outputs, class_outputs, mask_classes, mask_outputs, vector_outputs
-from .sources.cache import Format, Pixels
-from .sources.decoding import decode_source
+from .rendering import Originals
+from .sources.cache import Pixels
+from .sources.decoding import decode_source, originals
+from .sources.images import Format
 from .sources.sampling import limit, split_off_groups
 from .sources.source import Source, digest, encodable, listed
 
 Inputs = Pixels | list[str]
+_THUMBNAIL = (32, 32)
 
 
 @dataclass(frozen=True)
 class Portion:
-    """Some rows of a pixel file or of a list of texts, and the target of each."""
+    """Some rows of a pixel file or of a list of texts, and the target of each.
+
+    :param originals: The images to train on, if the pixel file has only thumbnails.
+    """
 
     inputs: Inputs
     rows: np.ndarray
     targets: np.ndarray
+    originals: Originals | None
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class _Contents:
     unreadable: dict[str, str]
     bits: int | None = None
     notes: Sequence[str] = ()
+    originals: Sequence[Originals | None] = (None,)
 
 
 def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Selection:
@@ -82,7 +90,9 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
     for stream, chosen in rows.items():
         side = -1 if stream == "test" else 0
         targets = outputs.targets[side][chosen]
-        portions[stream] = Portion(contents.inputs[side], chosen, targets)
+        portions[stream] = Portion(
+            contents.inputs[side], chosen, targets, contents.originals[side]
+        )
 
     notes = [*source.notes, *contents.notes]
     if unreadable:
@@ -109,9 +119,23 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
 def _images(
     source: Source, wanted: Sequence[str] | None, options: Options
 ) -> _Contents:
-    masks = options.objective == "segmentation"
-    form = Format(int(options.image_size), int(options.channels), masks)
-    parts, bits, notes = decode_source(source, form, wanted)
+    form = options.form
+    splits = [split for split in (source.train, source.test) if split]
+    cached = options.cached(sum(split.length for split in splits))
+    # Thumbnails suffice to find unreadable files and copies, and to hash the source.
+    stored = form if cached else Format(_THUMBNAIL, form.channels)
+    parts, bits, notes = decode_source(source, stored, wanted)
+    on_demand = [
+        None
+        if cached
+        else Originals(
+            originals(split, part, wanted),
+            replace(form, bits=bits),
+            options.train_transform or options.eval_transform,
+            options.eval_transform,
+        )
+        for split, part in zip(splits, parts, strict=True)
+    ]
     return _Contents(
         [part.pixels for part in parts],
         [part.labels for part in parts],
@@ -119,6 +143,7 @@ def _images(
         {path: why for part in parts for path, why in part.unreadable.items()},
         bits,
         notes,
+        on_demand,
     )
 
 
@@ -189,7 +214,7 @@ def _too_low(
 def _identities(inputs: Inputs, rows: np.ndarray, options: Options) -> list[Hashable]:
     """Give each row a key that its exact copies share."""
     if isinstance(inputs, Pixels):
-        images = inputs.array[:, : int(options.channels)]
+        images = inputs.array[:, : options.form.channels]
         return [hashlib.sha256(images[row].tobytes()).digest() for row in rows]
     return [inputs[row] for row in rows]
 

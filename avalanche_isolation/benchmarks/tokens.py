@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 
 from .._errors import refusal
+from ..models.backbones import load_tokenizer
 from .sources.source import encodable
 
 _MASK = "attention_mask"
+_MAX_LENGTH = 128
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,13 @@ class Tokenizer:
     call: Callable[..., Any]
     max_length: int
 
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """What a benchmark records of it."""
+        described = {"tokenizer": self.name, "max_length": self.max_length}
+        named = getattr(self.call, "name_or_path", None)
+        return described if named else described | {"by_name": False}
+
     def tokens(self, place: str, texts: list[str]) -> Tokens:
         """Tokenise all the texts in one call."""
         options: dict[str, Any] = {}
@@ -88,29 +98,17 @@ class Tokenizer:
             raise refusal("tokenizer", reason, remedy) from error
 
 
-def load_tokenizer(given: Any, max_length: int) -> Tokenizer:
+def as_tokenizer(given: Any, max_length: int | None) -> Tokenizer:
     """Take a tokenizer as it is, or load the one of a model's name or folder."""
     if isinstance(given, str | os.PathLike):
-        given = _from_pretrained(os.path.expanduser(given))
-    if max_length > (most := getattr(given, "model_max_length", max_length)):
+        given = load_tokenizer(os.path.expanduser(given))
+    most = getattr(given, "model_max_length", math.inf)
+    max_length = int(min(_MAX_LENGTH, most) if max_length is None else max_length)
+    if max_length > most:
         reason = f"{max_length} is more than the tokenizer's model takes"
         raise refusal("max_length", reason, f"give at most {most}")
     name = getattr(given, "name_or_path", None) or getattr(given, "__name__", None)
     return Tokenizer(encodable(str(name or type(given).__name__)), given, max_length)
-
-
-def _from_pretrained(name: str) -> Any:
-    try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        remedy = 'run pip install "avalanche_isolation[pretrained]"'
-        raise refusal("tokenizer", f"{name!r} needs transformers", remedy) from error
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The network, the folder or the files in it.
-        reason = f"{name!r} cannot be loaded ({' '.join(str(error).split())})"
-        remedy = "check the model's name or folder, or load it and pass the tokenizer"
-        raise refusal("tokenizer", reason, remedy) from error
 
 
 def _cut(arrays: dict[str, np.ndarray], max_length: int, pad_id: int) -> Tokens:

@@ -15,7 +15,7 @@ from avalanche_isolation.cli.report import report
 from avalanche_isolation.cli.run import run
 
 app = typer.Typer(
-    help="Compare parameter-isolation methods and their baselines on image streams.",
+    help="Compare parameter-isolation methods and their baselines on streams of tasks.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -8,10 +8,12 @@ import typer
 from avalanche_isolation.cli.options import (
     DataRoot,
     Download,
+    ImageSize,
     Scenario,
     Sources,
     TestLimit,
     TrainLimit,
+    TrustRemoteCode,
     expanded,
     option,
 )
@@ -22,33 +24,41 @@ def data(
     stream: Annotated[str | None, typer.Argument(help="By default, digits.")] = None,
     source: Sources = None,
     scenario: Scenario = None,
+    model: Annotated[
+        str | None, option("A published model or folder to prepare for.", "NAME")
+    ] = None,
+    image_size: ImageSize = None,
     train_limit: TrainLimit = None,
     test_limit: TestLimit = None,
     data_root: DataRoot = None,
     download: Download = False,
+    trust_remote_code: TrustRemoteCode = False,
     out: Annotated[
         Path | None,
         option("The contact sheet [runs/NAME.png].", "FILE", callback=expanded),
     ] = None,
 ) -> None:
     """List each experience's classes and counts, and draw a contact sheet."""
-    from avalanche_isolation.cli.request import requested_protocol
+    from avalanche_isolation.cli.request import image_settings, requested_protocol
 
     limits = {"train_limit": train_limit, "test_limit": test_limit}
-    protocol = requested_protocol(stream, source, scenario, {}, limits)
+    forced = limits | image_settings(image_size)
+    protocol = requested_protocol(stream, source, scenario, {"models": model}, forced)
 
     from avalanche_isolation.benchmarks import contact_sheet, describe
     from avalanche_isolation.experiments.protocol.cells import Part, Settings
     from avalanche_isolation.experiments.running.building import Site, build_benchmark
 
-    first = protocol.streams[0]
-    options = {**protocol.settings, **first.values, **protocol.forced}
-    settings = {
-        key: options.pop(key) for key in Settings.model_fields if key in options
-    }
-    site = Site(protocol.folder, data_root or protocol.data_root, download)
-    part = Part(name=first.name, options=options)
-    benchmark = build_benchmark(part, Settings(**settings), protocol.seeds[0], site)
+    parts, merged = [], dict(protocol.settings)
+    for first in (protocol.streams[0], protocol.models[0]):
+        options = dict(first.values)
+        merged |= {k: options.pop(k) for k in Settings.model_fields if k in options}
+        parts.append(Part(name=first.name, options=options))
+    settings = Settings(**merged | protocol.forced)
+    root = data_root or protocol.data_root
+    site = Site(protocol.folder, root, download, trust_remote_code=trust_remote_code)
+    benchmark = build_benchmark(parts[0], settings, protocol.seeds[0], site, parts[1])
     say(describe(benchmark))
-    sheet = contact_sheet(benchmark, out or Path("runs", f"{protocol.name}.png"))
-    say(f"\nContact sheet: {sheet}")
+    if out or "tokenizer" not in benchmark.info.preprocessing:
+        sheet = contact_sheet(benchmark, out or Path("runs", f"{protocol.name}.png"))
+        say(f"\nContact sheet: {sheet}")

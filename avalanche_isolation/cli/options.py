@@ -19,12 +19,22 @@ def option(text: str, metavar: str | None = None, *names: str, **more: Any) -> A
 
 Sources = Annotated[
     list[str] | None,
-    option("An image folder, .npz file or known source; repeat it.", "DIR", "--source"),
+    option(
+        "A folder, .npz file, table or known source; repeat it.",
+        "DIR",
+        "--source",
+    ),
 ]
 Scenario = Annotated[str | None, option("task, domain or class.", "NAME")]
 DataRoot = Annotated[
     Path | None, option("The folder of the datasets [data].", "DIR", callback=expanded)
 ]
 Download = Annotated[bool, option("Fetch missing datasets.", None, "--download")]
-TrainLimit = Annotated[int | None, option("Training images per source [all].", "N")]
-TestLimit = Annotated[int | None, option("Test images per source [all].", "N")]
+ImageSize = Annotated[
+    str | None, option("The side, or height and width [the model's, or 32].", "N|HxW")
+]
+TrustRemoteCode = Annotated[
+    bool, option("Run a pretrained model's own code.", None, "--trust-remote-code")
+]
+TrainLimit = Annotated[int | None, option("Training samples per source [all].", "N")]
+TestLimit = Annotated[int | None, option("Test samples per source [all].", "N")]

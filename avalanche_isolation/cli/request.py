@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,23 @@ def check_backend(
     if gpus is not None and not (gpus <= 1 or gpus.is_integer()):
         remedy = "give a whole number, or a fraction of one"
         raise refusal("--gpus-per-cell", f"{gpus:g} cannot be reserved", remedy)
+
+
+def image_settings(size: str | None, augment: str | None = None) -> dict[str, Any]:
+    """Turn ``--image-size`` and ``--augment`` into the settings of a protocol."""
+    choices = {None: None, "none": False, "shift": True, "flip": "flip"}
+    if augment not in choices:
+        raise refusal(
+            "--augment", f"{augment!r} is unknown", "give none, shift or flip"
+        )
+    if size is not None and not re.fullmatch(r"[0-9]+([xX][0-9]+)?", size):
+        remedy = "give a side such as 112, or a height and a width such as 96x128"
+        raise refusal("--image-size", f"{size!r} is no size", remedy)
+    sides = [int(side) for side in re.findall("[0-9]+", size or "")]
+    return {
+        "image_size": sides[0] if len(sides) == 1 else sides or None,
+        "augment": choices[augment],
+    }
 
 
 def stream_entry(

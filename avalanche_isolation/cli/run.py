@@ -9,10 +9,12 @@ import typer
 from avalanche_isolation.cli.options import (
     DataRoot,
     Download,
+    ImageSize,
     Scenario,
     Sources,
     TestLimit,
     TrainLimit,
+    TrustRemoteCode,
     expanded,
     option,
 )
@@ -28,11 +30,18 @@ def run(
     source: Sources = None,
     scenario: Scenario = None,
     methods: Annotated[str | None, option("Names or import paths.", "A,B")] = None,
-    model: Annotated[str | None, option("Names or import paths [cnn8].", "A,B")] = None,
+    model: Annotated[
+        str | None,
+        option("Names, published models, folders or import paths [cnn8].", "A,B"),
+    ] = None,
     seeds: Annotated[str | None, option("The seeds [0].", "0,1")] = None,
     epochs: Annotated[int | None, option("Epochs per experience [9].", "N")] = None,
     train_limit: TrainLimit = None,
     test_limit: TestLimit = None,
+    image_size: ImageSize = None,
+    augment: Annotated[
+        str | None, option("none, shift, or flip, which also shifts [none].", "NAME")
+    ] = None,
     optimizer: Annotated[
         str | None, option("adam, adamw or sgd [adam].", "NAME")
     ] = None,
@@ -40,6 +49,7 @@ def run(
     batch_size: Annotated[int | None, option("The batch size [64].", "N")] = None,
     data_root: DataRoot = None,
     download: Download = False,
+    trust_remote_code: TrustRemoteCode = False,
     device: Annotated[str, option("auto, cpu, mps or cuda:N [auto].", "NAME")] = "auto",
     jobs: Annotated[
         int | None,
@@ -67,12 +77,14 @@ def run(
     """
     from avalanche_isolation.cli.request import (
         check_backend,
+        image_settings,
         requested_protocol,
     )
 
     check_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
     lists = {"methods": methods, "models": model, "seeds": seeds}
     settings = {"epochs": epochs, "train_limit": train_limit, "test_limit": test_limit}
+    settings |= image_settings(image_size, augment)
     training = {"optimizer": optimizer, "lr": lr, "batch_size": batch_size}
     protocol = requested_protocol(target, source, scenario, lists, settings | training)
 
@@ -87,7 +99,8 @@ def run(
     from avalanche_isolation.experiments.running.study_run import run_study
 
     found = choose_device(device)
-    site = Site(protocol.folder, data_root or protocol.data_root, download, found)
+    root = data_root or protocol.data_root
+    site = Site(protocol.folder, root, download, found, trust_remote_code)
     out = out or Path("runs", protocol.name.partition("~")[0])
     cores = min(cpu_count(), 4)
     runs: Backend = partial(execute, jobs=jobs or (cores if found == "cpu" else 1))

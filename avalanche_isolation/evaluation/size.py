@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.subnets.batches import tensors_in
 
 # Avalanche's methods that keep samples outside an ``ExemplarsBuffer``, and where.
 _MEMORIES = {
@@ -43,6 +44,26 @@ def model_size(model: nn.Module) -> Size:
         used_params=sum(t.numel() for t in state if t.is_floating_point()),
         stored_bytes=sum(t.numel() * t.element_size() for t in state),
     )
+
+
+def task_bytes(model: nn.Module) -> list[int]:
+    """The bytes that each task has for itself; none where tasks share everything.
+
+    A subnetwork has its private tensors, masks, changes and route, and the shared
+    weights that it owns. With a network for each task, it is that network.
+    """
+    if not isinstance(model, IsolatedModel):
+        separate = (
+            getattr(model, "networks", ()) if hasattr(model, "by_experience") else ()
+        )
+        return [model_size(network).stored_bytes for network in separate]
+    store, sizes = model.dispatcher.store, []
+    for own in store.subnetworks.values():
+        changes = [change.stored for chain in own.changes.values() for change in chain]
+        tensors = tensors_in([own.private, own.masks, changes, own.route])
+        owned = sum(n * store.ledger.values[k].itemsize for k, n in own.owned.items())
+        sizes.append(owned + sum(tensor.nbytes for tensor in tensors))
+    return sizes
 
 
 def strategy_size(strategy: SupervisedTemplate) -> Size:

@@ -10,6 +10,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -46,6 +47,10 @@ class Result(Stored):
     :param curves: A row like the matrix's for every epoch, if the protocol asks.
     :param routing: ``routing[j][k]`` counts the samples of ``j`` routed to ``k``.
     :param told_experience: The method was given each test sample's experience.
+    :param told_task: Where a router chose the subnetwork, each experience's final
+        accuracy from its own subnetwork.
+    :param task_bytes: The bytes that each experience added, if it has its own.
+    :param task_cpu_seconds: The processor time of each experience's training.
     :param steps: Gradient steps, those of votes and searches included.
     :param layers: The number of shared weights in each layer.
     :param tasks: For each experience of an isolation method, what it chose and owns.
@@ -63,6 +68,9 @@ class Result(Stored):
     untrained: Accuracies = []
     curves: list[Accuracies] = []
     routing: list[list[int]] = []
+    told_task: Accuracies = []
+    task_bytes: list[int] = []
+    task_cpu_seconds: list[float] = []
     train_seconds: float = 0.0
     cpu_seconds: float = 0.0
     steps: int = 0
@@ -89,6 +97,17 @@ class Result(Stored):
     def fwt(self) -> float | None:
         """Forward transfer, in points."""
         return scores.forward_transfer(self.matrix, self.untrained)
+
+    @property
+    def told_task_acc(self) -> float | None:
+        """The final accuracy if told each sample's task, averaged over experiences."""
+        known = [value for value in self.told_task if value is not None]
+        return fmean(known) if known else None
+
+    @property
+    def bytes_per_task(self) -> float | None:
+        """The mean of ``task_bytes``."""
+        return fmean(self.task_bytes) if self.task_bytes else None
 
     @property
     def routing_acc(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The papers' networks. Each is a plain module that ends in ``head``."""
+"""The papers' networks, and a U-Net. Each is a plain module that ends in ``head``."""
 
 from __future__ import annotations
 
@@ -8,12 +8,20 @@ from torch.nn import functional as F
 
 from avalanche_isolation._errors import check_count, raise_any
 
+Size = int | tuple[int, int]
 
-def _check(least_size: int = 1, image_size: int = 32, **counts: int) -> None:
+
+def _check(
+    least_size: int = 1, image_size: Size = 32, **counts: int
+) -> tuple[int, int]:
+    """Check a network's options, and return the height and width of its inputs."""
+    height, width = image_size if isinstance(image_size, tuple) else (image_size,) * 2
     raise_any(
-        check_count("image_size", image_size, least_size),
+        check_count("image_size", height, least_size)
+        or check_count("image_size", width, least_size),
         *(check_count(name, value) for name, value in counts.items()),
     )
+    return height, width
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -36,10 +44,10 @@ class LightCNN(nn.Module):
         *,
         num_classes: int = 10,
         in_channels: int = 3,
-        image_size: int = 32,
+        image_size: Size = 32,
     ):
         super().__init__()
-        _check(
+        rows, columns = _check(
             8, image_size, width=width, num_classes=num_classes, in_channels=in_channels
         )
         self.conv1 = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
@@ -48,7 +56,7 @@ class LightCNN(nn.Module):
         self.norm2 = nn.BatchNorm2d(2 * width)
         self.conv3 = nn.Conv2d(2 * width, 4 * width, 3, padding=1, bias=False)
         self.norm3 = nn.BatchNorm2d(4 * width)
-        self.hidden = nn.Linear(4 * width * (image_size // 8) ** 2, 8 * width)
+        self.hidden = nn.Linear(4 * width * (rows // 8) * (columns // 8), 8 * width)
         self.head = nn.Linear(8 * width, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,13 +71,15 @@ class LeNet5(nn.Module):
     """LeNet-5 with ReLU and max pooling: 61,706 parameters on one channel."""
 
     def __init__(
-        self, *, num_classes: int = 10, in_channels: int = 3, image_size: int = 32
+        self, *, num_classes: int = 10, in_channels: int = 3, image_size: Size = 32
     ):
         super().__init__()
-        _check(16, image_size, num_classes=num_classes, in_channels=in_channels)
+        rows, columns = _check(
+            16, image_size, num_classes=num_classes, in_channels=in_channels
+        )
         self.conv1 = nn.Conv2d(in_channels, 6, 5)
         self.conv2 = nn.Conv2d(6, 16, 5)
-        self.hidden1 = nn.Linear(16 * (image_size // 4 - 3) ** 2, 120)
+        self.hidden1 = nn.Linear(16 * (rows // 4 - 3) * (columns // 4 - 3), 120)
         self.hidden2 = nn.Linear(120, 84)
         self.head = nn.Linear(84, num_classes)
 
@@ -89,13 +99,13 @@ class MLP(nn.Module):
         *,
         num_classes: int = 10,
         in_channels: int = 3,
-        image_size: int = 32,
+        image_size: Size = 32,
     ):
         super().__init__()
-        _check(
+        rows, columns = _check(
             1, image_size, width=width, num_classes=num_classes, in_channels=in_channels
         )
-        self.hidden1 = nn.Linear(in_channels * image_size**2, width)
+        self.hidden1 = nn.Linear(in_channels * rows * columns, width)
         self.hidden2 = nn.Linear(width, width)
         self.head = nn.Linear(width, num_classes)
 
@@ -148,3 +158,41 @@ class ResNet18(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = F.relu(self.norm(self.conv(_channels_last(x))))
         return self.head(self.blocks(x).mean((2, 3)))
+
+
+def _two_convolutions(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+        nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+    )
+
+
+class UNet(nn.Module):
+    """A U-Net of three levels, with w, 2w and 4w channels, for segmentation.
+
+    It gives logits for each pixel of an image of any size.
+
+    :param width: The number of channels w of the first level.
+    """
+
+    def __init__(self, width: int = 16, *, num_classes: int = 2, in_channels: int = 3):
+        super().__init__()
+        _check(width=width, num_classes=num_classes, in_channels=in_channels)
+        self.down1 = _two_convolutions(in_channels, width)
+        self.down2 = _two_convolutions(width, 2 * width)
+        self.bottom = _two_convolutions(2 * width, 4 * width)
+        self.up2 = _two_convolutions(6 * width, 2 * width)
+        self.up1 = _two_convolutions(3 * width, width)
+        self.head = nn.Conv2d(width, num_classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first = self.down1(x)
+        second = self.down2(F.max_pool2d(first, 2, ceil_mode=True))
+        x = self.bottom(F.max_pool2d(second, 2, ceil_mode=True))
+        x = self.up2(torch.cat([second, F.interpolate(x, second.shape[2:])], 1))
+        x = self.up1(torch.cat([first, F.interpolate(x, first.shape[2:])], 1))
+        return self.head(x)

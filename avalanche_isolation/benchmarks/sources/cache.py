@@ -29,7 +29,7 @@ from rich.progress import track
 
 from ..._errors import refusal
 from ..._files import atomic_path
-from .images import IGNORED, Converted, Masked, MaskError, to_pixels
+from .images import IGNORED, Converted, Format, Masked, MaskError, to_pixels
 from .source import Split, digest, file_hash
 
 VERSION = 2
@@ -47,26 +47,12 @@ class Pixels:
             else np.empty(shape, np.uint8)  # An empty file cannot be mapped.
         )
 
+    def take(self, rows: Any) -> np.ndarray:
+        """Copy some rows into a batch."""
+        return self.array.take(rows, axis=0)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Pixels, (self.path, self.array.shape)
-
-
-@dataclass(frozen=True)
-class Format:
-    """How images are stored.
-
-    :param masks: Each image is followed by a plane of class ids.
-    :param bits: How many bits are in use where integers are wider than a byte.
-    """
-
-    size: int
-    channels: int
-    masks: bool = False
-    bits: int = 8
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.channels + self.masks, self.size, self.size
 
 
 @dataclass(frozen=True)
@@ -123,8 +109,8 @@ def decode(
                 temporary.write_text(json.dumps(index))
     except OSError as error:
         remedy = (
-            "make room there, lower image_size, or set AVALANCHE_ISOLATION_CACHE to "
-            "another folder"
+            "make room there, lower image_size, pass cache=False, or set "
+            "AVALANCHE_ISOLATION_CACHE to another folder"
         )
         raise refusal(str(folder), f"cannot be written ({error})", remedy) from error
     return _open(folder, index)
@@ -167,7 +153,7 @@ def _convert(
 ) -> Iterator[_Result]:
     def one(image: Any) -> Converted | str:
         try:
-            return to_pixels(image, form.size, form.channels, form.bits)
+            return to_pixels(image, form)
         except Exception as error:  # Pillow's decoders raise many types.
             if file := _file(image):
                 return str(error).replace(f" {file!r}", "")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from .cache import Decoded, Format, decode
-from .source import Source, listed
+from .cache import Decoded, decode
+from .images import Format
+from .source import Source, Split, listed
 
 _DARK = 16
 
@@ -42,6 +45,33 @@ def decode_source(
     if 8 < bits < 16:
         notes.append(f"its values reach {peak}, so {2**bits - 1} is read as white")
     return decoded, bits, [*notes, *_losses(decoded, form.channels)]
+
+
+def originals(
+    split: Split, decoded: Decoded, classes: Collection[str] | None
+) -> Sequence[Any]:
+    """List the images behind the rows of ``decoded``. Files stay paths."""
+    if split.image and len(decoded.labels) == split.length:
+        return _Fetched(split.image, range(split.length))
+    kept: list[Any] = [
+        position if split.image else image
+        for position, (image, label) in enumerate(split.samples())
+        if (not classes or label in classes)
+        and not (isinstance(image, Path) and str(image) in decoded.unreadable)
+    ]
+    return _Fetched(split.image, kept) if split.image else kept
+
+
+@dataclass(frozen=True, eq=False)
+class _Fetched(Sequence[Any]):
+    image: Callable[[int], Any]
+    positions: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.image(self.positions[row])
 
 
 def _losses(decoded: list[Decoded], channels: int) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Turning one image, however it is kept, into square 8-bit pixels."""
+"""Turning one image, however it is kept, into 8-bit pixels of one size."""
 
 from __future__ import annotations
 
@@ -17,6 +17,31 @@ _CHANNELS = (1, 3, 4)
 
 
 @dataclass(frozen=True)
+class Format:
+    """How images are resized and stored.
+
+    :param size: The height and the width.
+    :param masks: Each image is followed by a plane of class ids.
+    :param bits: How many bits are in use where integers are wider than a byte.
+    :param resize: The name of one of Pillow's filters.
+    :param crop: Take the centre of an image of another shape, and do not stretch it.
+    :param crop_fraction: The share of each side that is kept, before that.
+    """
+
+    size: tuple[int, int]
+    channels: int
+    masks: bool = False
+    bits: int = 8
+    resize: str = "bicubic"
+    crop: bool = True
+    crop_fraction: float = 1.0
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels + self.masks, *self.size
+
+
+@dataclass(frozen=True)
 class Masked:
     """An image and its segmentation mask, each a file, PIL image or array."""
 
@@ -28,8 +53,8 @@ class Masked:
 class Converted:
     """One image's pixels, and what converting it revealed.
 
-    :param planes: ``uint8`` of shape ``(channels, size, size)``. A mask is one more
-        plane, so that it is stored and augmented with its image.
+    :param planes: ``uint8`` of shape ``(channels, height, width)``. A mask is one
+        more plane, so that it is stored and augmented with its image.
     :param peak: The largest value, if the image's integers are wider than a byte.
     :param more_frames: The file has further pages or frames, which are not read.
     """
@@ -43,40 +68,55 @@ class MaskError(ValueError):
     """A mask does not hold one class id for each pixel of its image."""
 
 
-def to_pixels(
-    image: Any, size: int, channels: int, bits: int = 8, mask: Any = None
-) -> Converted:
-    """Resize the central square of a file, PIL image, array or tensor.
-
-    :param bits: How many bits the image uses, if its integers are wider than a byte.
-    """
+def to_pixels(image: Any, form: Format, mask: Any = None) -> Converted:
+    """Crop and resize a file, PIL image, array or tensor."""
     if isinstance(image, Masked):
         image, mask = image.image, image.mask
     if isinstance(image, Path):
         with _open(image) as opened:
             if mask is None:  # JPEGs can decode at 1/8 scale.
-                opened.draft(None, (4 * size, 4 * size))
+                opened.draft(None, (4 * form.size[1], 4 * form.size[0]))
             # The second frame of a camera's MPO file is a preview of the first.
             frames = getattr(opened, "is_animated", False) and opened.format != "MPO"
-            upright = ImageOps.exif_transpose(opened)
-            converted = to_pixels(upright, size, channels, bits, mask)
+            converted = to_pixels(ImageOps.exif_transpose(opened), form, mask)
             return replace(converted, more_frames=frames)
+    image, peak = _in_bytes(image, form)
+    fitted = _fitted(image, form, Image.Resampling[form.resize.upper()])
+    planes = fitted.reshape(*form.size, form.channels).transpose(2, 0, 1)
+    if mask is not None:
+        ids = Image.fromarray(_class_ids(mask, (image.height, image.width)))
+        fitted = _fitted(ids, form, Image.Resampling.NEAREST)
+        planes = np.concatenate([planes, fitted[None]])
+    return Converted(planes, peak)
+
+
+def upright(image: Any, form: Format) -> Image.Image:
+    """Give a file, PIL image, array or tensor as 8-bit RGB or grey, at its own size."""
+    if isinstance(image, Path):
+        with _open(image) as opened:
+            return upright(ImageOps.exif_transpose(opened), form)
+    return _in_bytes(image, form)[0]
+
+
+def _in_bytes(image: Any, form: Format) -> tuple[Image.Image, int]:
     peak = 0
     # Pillow would clip its integer and float modes at 255, not scale them.
     if not isinstance(image, Image.Image) or image.mode[0] in "IF":
-        array, peak = _to_bytes(_channels_last(np.asarray(image)), bits)
+        array, peak = _to_bytes(_channels_last(np.asarray(image)), form.bits)
         image = Image.fromarray(np.ascontiguousarray(array))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("RGB" if channels == 3 else "L")
-    square = ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
-    planes = np.asarray(square).reshape(size, size, channels).transpose(2, 0, 1)
-    if mask is not None:
-        ids = Image.fromarray(_class_ids(mask, (image.height, image.width)))
-        square = ImageOps.fit(ids, (size, size), Image.Resampling.NEAREST)
-        planes = np.concatenate([planes, np.asarray(square)[None]])
-    return Converted(planes, peak)
+    return image.convert("RGB" if form.channels == 3 else "L"), peak
+
+
+def _fitted(image: Image.Image, form: Format, method: Image.Resampling) -> np.ndarray:
+    size, border = form.size[::-1], (1 - form.crop_fraction) / 2
+    if form.crop:
+        return np.asarray(ImageOps.fit(image, size, method, border))
+    left, top = border * image.width, border * image.height
+    box = (left, top, image.width - left, image.height - top)
+    return np.asarray(image.resize(size, method, box))
 
 
 def check_pixels(shape: tuple[int, ...]) -> None:

@@ -35,9 +35,12 @@ def open_source(
             _need_classification(source, objective)
             return replace(read_known(source, root, download), public=True)
     if isinstance(source, str | os.PathLike) and source:
-        path = Path(os.path.expanduser(source))
+        path = Path(os.path.expanduser(locate(source, root)))
         if _holds_text(path):
-            remedy = "pass tokenizer=, a Hugging Face tokenizer or a model's name"
+            remedy = (
+                "name a model for text, as backbone= or with --model, or pass "
+                "tokenizer="
+            )
             raise refusal(str(path), "holds text, not images", remedy)
         if os.path.isdir(path):
             if objective == "segmentation":
@@ -57,6 +60,14 @@ def open_source(
         return read_datasets(name, source[0], source[1], objective)
     remedy = "give a known name, a path, a dataset or a (train, test) pair of datasets"
     raise refusal(name, f"this {type(source).__name__} is not a source", remedy)
+
+
+def locate(source: Any, root: Path) -> Any:
+    """Look below ``root`` for a relative path that leads nowhere from here."""
+    if not isinstance(source, str | os.PathLike) or not source:
+        return source
+    elsewhere = not os.path.exists(os.path.expanduser(source))
+    return root / source if elsewhere and os.path.exists(root / source) else source
 
 
 def _holds_text(path: Path) -> bool:

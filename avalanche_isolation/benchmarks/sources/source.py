@@ -23,12 +23,15 @@ class Split:
         its label, which for classification is the name of its class.
     :param stamp: Changes whenever the samples do. Without one they are read anew.
     :param parallel: The images are files, which several threads may decode.
+    :param image: Reads the image at one position, where keeping all of them would
+        fill the memory.
     """
 
     samples: Callable[[], Iterable[tuple[Any, str]]]
     length: int
     stamp: str | None = None
     parallel: bool = False
+    image: Callable[[int], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,11 @@ class Source:
 def class_name(label: object) -> str:
     """Spell a class one way: macOS stores accents as separate characters."""
     return unicodedata.normalize("NFC", encodable(str(label)))
+
+
+def plain_text(cell: str) -> str:
+    """Trim a text, and replace the no-break spaces that spreadsheets put in."""
+    return cell.strip().replace("\N{NO-BREAK SPACE}", " ")
 
 
 def encodable(text: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..._errors import refusal
+from .source import plain_text
 
 _JSON = (".jsonl", ".ndjson")
 
@@ -30,7 +31,7 @@ def read_table(path: Path) -> pd.DataFrame:
     if not text.strip():
         raise refusal(str(path), "is empty", "save the table again")
     table = (_json_lines if path.suffix.lower() in _JSON else _delimited)(path, text)
-    table = table.map(lambda cell: cell.replace("\N{NO-BREAK SPACE}", " "))
+    table = table.map(plain_text)
     filled = table != ""
     return table.loc[filled.any(axis=1), filled.any(axis=0) | (table.columns != "")]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import length_hint
 from typing import Any
@@ -47,11 +47,24 @@ def read_datasets(
             "id; check that each id means the same in all of them"
         )
     splits = [
-        Split(partial(_samples, name, objective, dataset, own), length_hint(dataset))
+        Split(
+            partial(_samples, name, objective, dataset, own),
+            length_hint(dataset),
+            image=None if isinstance(dataset, IterableDataset) else _reader(dataset),
+        )
         for dataset in datasets
     ]
     held_out = None if test is None else splits[1]
     return Source(name, splits[0], held_out, classes, notes=tuple(notes))
+
+
+def _reader(dataset: Any) -> Callable[[int], Any]:
+    plain = dataset.eval() if isinstance(dataset, AvalancheDataset) else dataset
+    return partial(_image, plain)
+
+
+def _image(dataset: Any, row: int) -> Any:
+    return dataset[row][0]
 
 
 def _members(dataset: Any) -> list[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -51,6 +53,9 @@ METHODS = {
     "h2": _method("H2", "reuse by Fisher vote, fixed pruning rate"),
     "growbrain": _method("GrowBrain", "generated gates over the frozen weights"),
     "wsn": _method("WSN", "winning subnetworks: each layer's best-scored weights"),
+    "supsup": _method("SupSup", "a mask for each task over fixed random weights"),
+    "piggyback": _method("Piggyback", "a mask for each task over pretrained weights"),
+    "lora": _method("LoRA", "a low-rank change for each task to pretrained weights"),
     "grapa-reuse-all": _ablation("reuse", "ReuseAll", "with no reuse filter"),
     "grapa-reuse-none": _ablation("reuse", "ReuseNone", "with no reuse"),
     "grapa-random-reuse": _ablation("reuse", "RandomReuse", "with a random vote"),
@@ -77,4 +82,19 @@ MODELS = {
     "lenet5": _model("LeNet5", "LeNet-5"),
     "resnet18": _model("ResNet18", "ResNet-18 for 32x32 inputs, width 64"),
     "mlp": _model("MLP", "two hidden layers, width 100"),
+    "unet": _model("UNet", "a U-Net of three levels for segmentation, width 16"),
 }
+
+
+def pretrained_source(name: str, folder: Path) -> str | None:
+    """The folder or published name that a model's name stands for, if it is one.
+
+    :param folder: Where a relative path starts.
+    """
+    if name in MODELS or not name:
+        return None
+    if os.path.isdir(path := folder / os.path.expanduser(name)):
+        return str(path.absolute())
+    if ":" in name or "/" not in name:
+        return None
+    return str(path.absolute()) if name.startswith((".", "~")) else name

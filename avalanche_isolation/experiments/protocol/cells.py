@@ -34,6 +34,8 @@ class Settings(BaseModel):
     channels_last: bool = False
     train_limit: int | None = Field(None, ge=1)
     test_limit: int | None = Field(None, ge=1)
+    image_size: int | list[int] | None = None
+    augment: bool | Literal["flip"] = False
     evaluate_on: Literal["test", "validation"] = "test"
     validation: float = Field(0.1, gt=0, lt=1)
     matrix: Literal["full", "ends"] = "full"
@@ -53,8 +55,9 @@ class Part(BaseModel):
 class Cell(BaseModel):
     """Everything that decides a run's numbers, and nothing else.
 
-    :param digests: Hashes of the stream's sources and of the code behind an import
-        path, which stand in for their locations, and then this package's version.
+    :param digests: Hashes of the stream's sources, of a pretrained model and of the
+        code behind an import path, which stand in for their locations, and then this
+        package's version.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -75,7 +78,7 @@ class Cell(BaseModel):
             content["settings"].pop("validation", None)
         names = []
         for kind in ("stream", "model", "method"):
-            content[kind]["name"] = content[kind]["name"].rpartition("/")[2]
+            content[kind]["name"] = content[kind]["name"].rstrip("/").rpartition("/")[2]
             names.append(slug(content[kind]["name"].rpartition(":")[2]))
         return f"{'_'.join(names)}_s{self.seed}_{digest(content)}"
 

@@ -19,7 +19,11 @@ from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation._files import user_path
 from avalanche_isolation._names import suggest
 from avalanche_isolation.benchmarks.catalog import STREAMS
-from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS
+from avalanche_isolation.experiments.protocol.catalog import (
+    METHODS,
+    MODELS,
+    pretrained_source,
+)
 from avalanche_isolation.experiments.protocol.cells import Settings
 
 if sys.version_info >= (3, 11):
@@ -156,7 +160,7 @@ def parse_protocol(
     variants = {}
     for kind, entries in kinds.items():
         variants[kind] = [variant for entry in entries for variant in _expand(entry)]
-        problems += _check_variants(kind, variants[kind])
+        problems += _check_variants(kind, variants[kind], folder)
     labels = [variant.label for variant in variants["methods"]]
     if document.reference not in (None, *labels):
         reason = f"no method is labelled {document.reference!r}"
@@ -211,7 +215,7 @@ def _expand(entry: _Entry) -> list[Variant]:
     ]
 
 
-def _check_variants(kind: str, variants: list[Variant]) -> list[Problem]:
+def _check_variants(kind: str, variants: list[Variant], folder: Path) -> list[Problem]:
     known = {"streams": [*STREAMS], "models": [*MODELS], "methods": [*METHODS]}[kind]
     problems = [
         Problem(f"{kind}: {label}", "the label is repeated", "give each its own label")
@@ -221,9 +225,12 @@ def _check_variants(kind: str, variants: list[Variant]) -> list[Problem]:
     for variant in variants:
         place, name = f"{kind}: {variant.family}", variant.name
         own = "sources" in variant.values if kind == "streams" else ":" in name
+        own = own or (kind == "models" and bool(pretrained_source(name, folder)))
         if not own and name not in known:
-            reason = f"there is no {kind[:-1]} {name!r}"
-            problems.append(Problem(place, reason, suggest(name, known)))
+            reason, remedy = f"there is no {kind[:-1]} {name!r}", suggest(name, known)
+            if kind == "models" and remedy.startswith("use"):
+                remedy += ", a model's folder, or a published name as OWNER/NAME"
+            problems.append(Problem(place, reason, remedy))
         if variant.candidates and kind != "methods":
             remedy = "move it to a method, or use sweep"
             problems.append(Problem(place, "only a method can have tune", remedy))

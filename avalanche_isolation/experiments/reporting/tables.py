@@ -24,12 +24,14 @@ from avalanche_isolation.experiments.reporting.summary import (
 # A measure's heading, the factor to that unit, its decimals, and whether ± is shown.
 _COLUMNS = {
     "acc": ("ACC (%)", 1, 2, True),
+    "told_task_acc": ("told the task", 1, 2, True),
     "bwt": ("BWT", 1, 2, True),
     "fwt": ("FWT", 1, 2, True),
     "routing_acc": ("routed (%)", 1, 1, False),
     "used_params": ("params", 1, 0, False),
     "stored_bytes": ("stored (kB)", 1e-3, 0, False),
     "router_bytes": ("router (kB)", 1e-3, 0, False),
+    "bytes_per_task": ("a task (kB)", 1e-3, 0, False),
     "steps": ("steps", 1, 0, False),
     "train_seconds": ("time (s)", 1, 1, False),
 }

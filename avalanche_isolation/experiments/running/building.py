@@ -23,6 +23,7 @@ from avalanche_isolation.experiments.protocol.catalog import (
     METHODS,
     MODELS,
     Entry,
+    pretrained_source,
 )
 from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
 from avalanche_isolation.experiments.running.fairness import equalise
@@ -31,11 +32,13 @@ from avalanche_isolation.experiments.running.stock_strategies import (
     check_stock,
     stock_name,
 )
+from avalanche_isolation.models import Backbone
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
 
 EVAL_BATCH = 250
 _FROM_SETTINGS = {"data_root", "download", "seed", "name"}
+_PYTHON_ONLY = {"train_transform", "eval_transform"}
 _FROM_STREAM = {"num_classes", "in_channels", "image_size"}
 _STEPPING = {"precision", "accumulate", "channels_last"}
 _FROM_RUNNER = {
@@ -50,12 +53,14 @@ class Site:
     """Where cells run and find their files, which is no part of their identity.
 
     :param folder: Where a protocol's relative paths start.
+    :param trust_remote_code: Run the code that a pretrained model brings along.
     """
 
     folder: Path = Path()
     data_root: Path | None = None
     download: bool = False
     device: str = "cpu"
+    trust_remote_code: bool = False
 
 
 def choose_device(name: str) -> str:
@@ -72,12 +77,26 @@ def choose_device(name: str) -> str:
     return name
 
 
-def build_benchmark(stream: Part, settings: Settings, seed: int, site: Site) -> Any:
-    """Build a stream, with a validation stream only if it is evaluated on that."""
+def open_backbone(model: Part | None, site: Site) -> Backbone | None:
+    """Describe a study's model, if it is a published one or a folder."""
+    if model is None or not (source := pretrained_source(model.name, site.folder)):
+        return None
+    raise_any(_unknown(model.options, {"revision", "trust_remote_code"}))
+    options = {"trust_remote_code": site.trust_remote_code, **model.options}
+    return Backbone.open(source, **options)
+
+
+def build_benchmark(
+    stream: Part, settings: Settings, seed: int, site: Site, model: Part | None = None
+) -> Any:
+    """Build a stream, with a validation stream only if it is evaluated on that.
+
+    :param model: If it is a pretrained one, the inputs are prepared for it.
+    """
     known = set(parameters(heterogeneous_benchmark))
     if "sources" not in stream.options:
         known = {*known, *parameters(named_benchmark)} - {"splits", "**"}
-    raise_any(_unknown(stream.options, known - _FROM_SETTINGS))
+    raise_any(_unknown(stream.options, known - _FROM_SETTINGS - _PYTHON_ONLY))
     held_out = settings.evaluate_on == "validation"
     options = {
         "data_root": site.data_root,
@@ -86,8 +105,18 @@ def build_benchmark(stream: Part, settings: Settings, seed: int, site: Site) -> 
         "train_limit": settings.train_limit,
         "test_limit": settings.test_limit,
         "validation": settings.validation if held_out else 0.0,
+        "image_size": settings.image_size,
+        "augment": settings.augment,
         **stream.options,
     }
+    for key in ("backbone", "tokenizer"):
+        if isinstance(options.get(key), str):
+            options[key] = pretrained_source(options[key], site.folder) or options[key]
+    if isinstance(name := options.get("backbone"), str):
+        trusted = site.trust_remote_code
+        options["backbone"] = Backbone.open(name, trust_remote_code=trusted)
+    if backbone := open_backbone(model, site):
+        options["backbone"] = backbone
     if "sources" not in options:
         return named_benchmark(stream.name, **options)
     sources = options.pop("sources")
@@ -99,15 +128,23 @@ def build_benchmark(stream: Part, settings: Settings, seed: int, site: Site) -> 
 
 
 def build_network(model: Part, benchmark: Any, site: Site) -> nn.Module:
-    """Build a network for the stream's images and its widest label space."""
+    """Build a network for the stream's inputs and its widest label space."""
+    classes = benchmark.n_classes
+    shape = {"num_classes": classes}
+    if "tokenizer" not in benchmark.info.preprocessing:
+        channels, height, width = benchmark.info.input_shape
+        size = height if height == width else (height, width)
+        shape |= {"in_channels": channels, "image_size": size}
+    elif model.name in MODELS:
+        remedy = "name a pretrained model for text, or your own by its import path"
+        raise refusal(model.name, "it is a network for images", remedy)
+    if backbone := open_backbone(model, site):
+        return backbone.classifier(classes, shape.get("image_size"))
     entry = MODELS.get(model.name) or Entry(model.name, "")
     factory = resolve(entry.target, site.folder)
     known = parameters(factory)
     if "**" not in known:
         raise_any(_unknown(model.options, known.keys() - _FROM_STREAM))
-    channels, size, _ = benchmark.info.input_shape
-    classes = benchmark.n_classes
-    shape = {"num_classes": classes, "in_channels": channels, "image_size": size}
     given = {k: v for k, v in shape.items() if k in known}
     if "**" in known:
         given["num_classes"] = classes

@@ -21,7 +21,7 @@ from filelock import FileLock
 from torch.utils._pytree import tree_map_only
 
 from avalanche_isolation._files import readable
-from avalanche_isolation.evaluation.size import strategy_size
+from avalanche_isolation.evaluation.size import strategy_size, task_bytes
 from avalanche_isolation.experiments import task_details
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result, result_path
@@ -113,7 +113,7 @@ class _Session(SupervisedPlugin):
         self.scratch, self.caught = scratch, caught
         scratch.mkdir(parents=True, exist_ok=True)
         benchmark = building.build_benchmark(
-            cell.stream, cell.settings, cell.seed, site
+            cell.stream, cell.settings, cell.seed, site, cell.model
         )
         self.stream = benchmark.train_stream
         on_test = cell.settings.evaluate_on == "test"
@@ -191,6 +191,7 @@ class _Session(SupervisedPlugin):
         for result in self.results:
             result.train_seconds = round(result.train_seconds + wall, 3)
             result.cpu_seconds = round(result.cpu_seconds + cpu, 3)
+            result.task_cpu_seconds.append(round(cpu, 3))
             result.steps += self._steps() - steps
             result.warnings = list(dict.fromkeys(result.warnings + _storable(said)))[
                 :10
@@ -204,6 +205,7 @@ class _Session(SupervisedPlugin):
             row = self._row(result, self._columns(index) if full else [index], route)
             result.matrix.append(row)
             result.routing = self.examiner.routing
+            result.told_task = self.examiner.told_task
             if self.settings.curves:  # A method may stop early.
                 missing = (index + 1) * self.settings.epochs - len(result.curves)
                 result.curves += [row] * missing
@@ -217,6 +219,7 @@ class _Session(SupervisedPlugin):
             columns,
             batch_statistics=result.cell.settings.batch_statistics,
             route=route,
+            tell_task=route and result.scenario != "task",
         )
 
     def _steps(self) -> int:
@@ -227,6 +230,7 @@ class _Session(SupervisedPlugin):
     def _size(self) -> dict[str, Any]:
         model = self.strategy.model
         size: dict[str, Any] = strategy_size(self.strategy)._asdict()
+        size["task_bytes"] = task_bytes(model)
         if isinstance(model, IsolatedModel):
             usage = model.usage().to_dict()
             records = [r.to_dict() for r in getattr(self.strategy, "records", ())]

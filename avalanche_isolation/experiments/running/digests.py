@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.experiments.protocol.catalog import pretrained_source
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.running.package_code import package_digest
 from avalanche_isolation.experiments.running.user_code import code_digest
 
 
 def sign(cell: Cell, benchmark: Any, folder: Path) -> Cell:
-    """Return ``cell`` with the hashes of its data, the user's code and this package."""
+    """Return ``cell`` with the hashes of its data, its weights and all its code."""
     digests = tuple(digest for _, digest in _digests(cell, benchmark, folder))
     return cell.model_copy(update={"digests": digests})
 
@@ -28,8 +29,15 @@ def check_unchanged(cell: Cell, benchmark: Any, folder: Path) -> None:
 
 def _digests(cell: Cell, benchmark: Any, folder: Path) -> list[tuple[str, str]]:
     paths = [part.name for part in (cell.model, cell.method) if ":" in part.name]
+    if pretrained_source(cell.model.name, folder):  # A folder may have a colon.
+        paths = [path for path in paths if path != cell.model.name]
+    inputs = benchmark.info.preprocessing
+    base = (
+        [(inputs["backbone"], inputs["revision"][:16])] if "backbone" in inputs else []
+    )
     return [
         *((source.name, source.sha256[:16]) for source in benchmark.info.sources),
+        *base,
         *((path, code_digest(path, folder)) for path in paths),
         ("avalanche_isolation", package_digest()),
     ]

@@ -23,8 +23,12 @@ from avalanche_isolation.experiments.running.stock_strategies import (
     stock_name,
 )
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.subnets import batches
 
-_DATA_SETTINGS = {"train_limit", "test_limit", "evaluate_on", "validation"}
+_DATA_SETTINGS = {
+    *("train_limit", "test_limit", "image_size", "augment"),
+    *("evaluate_on", "validation"),
+}
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,8 @@ class _Planner:
             settings=Settings(**{**merged, **protocol.forced}),
             seed=protocol.seeds[0],
         )
+        if not self._model_opens(model, cell):
+            return None
         benchmark = self._benchmark(stream, cell)
         if benchmark is None or not self._network_runs(model, cell, benchmark):
             return None
@@ -104,18 +110,29 @@ class _Planner:
             )
         return None
 
+    def _model_opens(self, model: Variant, cell: Cell) -> bool:
+        key = digest(cell.model.model_dump())
+        if key not in self._networks:
+            self._networks[key] = False
+            with self._collect(f"models: {model.family}"):
+                building.open_backbone(cell.model, self.site)
+                self._networks[key] = True
+        return self._networks[key]
+
     def _signed(self, stream: Variant, cell: Cell) -> Cell:
         benchmark = self._benchmark(stream, cell)
         return cell if benchmark is None else sign(cell, benchmark, self.site.folder)
 
     def _benchmark(self, stream: Variant, cell: Cell) -> Any:
         settings = cell.settings.model_dump(include=_DATA_SETTINGS)
-        key = digest([cell.stream.model_dump(), settings, cell.seed])
+        backbone = building.open_backbone(cell.model, self.site)
+        base = backbone and (backbone.name, backbone.revision)
+        key = digest([cell.stream.model_dump(), settings, cell.seed, base])
         if key not in self._benchmarks:
             self._benchmarks[key] = None
             with self._collect(f"streams: {stream.family}"):
                 benchmark = building.build_benchmark(
-                    cell.stream, cell.settings, cell.seed, self.site
+                    cell.stream, cell.settings, cell.seed, self.site, cell.model
                 )
                 if benchmark.info.objective != "classification":
                     reason = "a study scores only classification"
@@ -130,7 +147,8 @@ class _Planner:
             self._networks[key] = False
             with self._collect(f"models: {model.family}"), torch.no_grad():
                 network = building.build_network(cell.model, benchmark, self.site)
-                network.eval()(torch.zeros(2, *shape))
+                x = benchmark.train_stream[0].dataset.eval().direct.batch([0, 0])[0]
+                batches.call(network.eval(), x)
                 self._networks[key] = True
         return self._networks[key]
 

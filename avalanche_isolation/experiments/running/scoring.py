@@ -12,6 +12,7 @@ from avalanche.training.templates import SupervisedTemplate
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.experiments.results import Accuracies
+from avalanche_isolation.subnets import batches
 
 _REMEDY = "lower lr, or the weight of the method's penalty"
 
@@ -36,7 +37,9 @@ class Examiner(SupervisedPlugin):
         self._norms: list[Any] = []
         self._tally = Tally()
         self._routes: torch.Tensor | None = None
+        self._told: tuple[int, Tally] | None = None
         self.routing: list[list[int]] = []
+        self.told_task: Accuracies = []
 
     def accuracies(
         self,
@@ -45,17 +48,20 @@ class Examiner(SupervisedPlugin):
         *,
         batch_statistics: bool = False,
         route: bool = False,
+        tell_task: bool = False,
     ) -> Accuracies:
         """Return a row of accuracies in percent, ``None`` outside ``columns``.
 
         :param batch_statistics: Normalise each batch, of the size used in training,
             by its own statistics.
         :param route: Also fill ``routing`` with each experience's routes.
+        :param tell_task: Also fill ``told_task`` with the accuracy of each
+            experience's own subnetwork.
         :raises IsolationError: If an output is NaN or infinite.
         """
         count = len(self._stream)
         row: Accuracies = [None] * count
-        self.routing = []
+        self.routing, self.told_task = [], []
         self._batch_statistics = batch_statistics
         size = strategy.eval_mb_size
         if batch_statistics:
@@ -63,6 +69,7 @@ class Examiner(SupervisedPlugin):
         for column in columns:
             self._tally = Tally()
             self._routes = torch.zeros(count, dtype=torch.long) if route else None
+            self._told = (column, Tally()) if tell_task else None
             with torch.random.fork_rng(devices=[]):  # Loaders draw a seed.
                 strategy.eval(self._stream[column])
             if not self._tally.finite:
@@ -71,6 +78,8 @@ class Examiner(SupervisedPlugin):
             row[column] = round(100 * self._tally.score, 4)
             if self._routes is not None:
                 self.routing.append(self._routes.tolist())
+            if self._told is not None:
+                self.told_task.append(round(100 * self._told[1].score, 4))
         strategy.eval_mb_size = size
         return row
 
@@ -89,3 +98,7 @@ class Examiner(SupervisedPlugin):
         if self._routes is not None:
             routes = strategy.model.route(strategy.mb_x).cpu()
             self._routes += routes.bincount(minlength=len(self._routes))
+        if self._told is not None:
+            subnetwork, tally = self._told
+            output = strategy.model.dispatcher.finished.run(subnetwork, strategy.mb_x)
+            tally.add(batches.main_output(output), strategy.mb_y)

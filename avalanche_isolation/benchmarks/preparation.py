@@ -1,0 +1,171 @@
+"""Preparing new images and texts as a benchmark prepared its own. No Avalanche here."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import IsolationError, refusal
+from .._files import user_path
+from ..models.backbones import load_tokenizer
+from .sources.images import Format, to_pixels, upright
+from .sources.source import plain_text
+from .tokens import as_tokenizer
+
+Transform = Callable[[Any], Any]
+_cached_tokenizer = lru_cache(maxsize=8)(load_tokenizer)
+
+
+def prepare(
+    inputs: Any,
+    preprocessing: Mapping[str, Any],
+    *,
+    transform: Transform | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Turn new images or texts into a batch, exactly as a benchmark did its test set.
+
+    :param inputs: A list of paths, PIL images or arrays, or a list of texts. A single
+        one gives a batch of one.
+    :param preprocessing: ``benchmark.info.preprocessing`` or ``model.preprocessing``.
+    :param transform: The benchmark's ``eval_transform``, if it had one.
+    :param tokenizer: The benchmark's tokenizer, if it cannot be loaded by its name.
+    :param trust_remote_code: Run the code that the tokenizer brings along.
+    :return: A tensor for images, and a dict of padded tensors for texts.
+    """
+    inputs = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if not inputs:
+        raise refusal("inputs", "the list is empty", "give at least one")
+    if "tokenizer" in preprocessing:
+        return _texts(inputs, preprocessing, tokenizer, trust_remote_code)
+    if "image_size" not in preprocessing:
+        reason = "it describes neither images nor texts"
+        remedy = "train on a benchmark of this package, or prepare the inputs yourself"
+        raise refusal("preprocessing", reason, remedy)
+    if transform is None and (name := preprocessing.get("eval_transform")):
+        reason = f"the benchmark used {name}, and no code is stored"
+        raise refusal("transform", reason, "pass it as transform=")
+    form = _format(preprocessing)
+    scale, offset = scaling(preprocessing["mean"], preprocessing["std"])
+    batch = []
+    for position, image in enumerate(inputs):
+        image = user_path(image) if isinstance(image, str | os.PathLike) else image
+        try:
+            planes = _planes(image, form, preprocessing.get("bit_depths"), transform)
+        except IsolationError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many types.
+            place = image if isinstance(image, os.PathLike) else f"image {position}"
+            reason = f"it cannot be read as an image ({error})"
+            raise refusal(str(place), reason, "check it, or leave it out") from error
+        batch.append(planes)
+    return normalised(stacked(batch), scale, offset)
+
+
+def image_preprocessing(form: Format, mean: Any, std: Any) -> dict[str, Any]:
+    """Describe how images are prepared, as :func:`prepare` reads it."""
+    height, width = form.size
+    crop = "central square" if height == width else "central"
+    return {
+        "crop": crop if form.crop else "none",
+        **({"crop_fraction": form.crop_fraction} if form.crop_fraction < 1 else {}),
+        "resize": form.resize,
+        "image_size": height if height == width else [height, width],
+        "channels": form.channels,
+        "mean": mean,
+        "std": std,
+    }
+
+
+def scaling(mean: Any, std: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The factor and the offset that take each channel's bytes to inputs."""
+    mean, std = (np.reshape(value, (-1, 1, 1)) for value in (mean, std))
+    return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
+
+
+def normalised(images: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> Tensor:
+    """Scale a batch of bytes. Floats, from a user's transform, are inputs already."""
+    inputs = images.astype(np.float32, order="C")
+    if images.dtype == np.uint8:
+        inputs *= scale
+        inputs += offset
+    return torch.from_numpy(inputs)
+
+
+def transformed(image: Any, form: Format, transform: Transform | None) -> np.ndarray:
+    """One image's planes: bytes, or the floats that ``transform`` returns."""
+    if transform is None:
+        return to_pixels(image, form).planes
+    picture = upright(image, form)
+    try:
+        result = transform(picture)
+        if isinstance(result, Tensor) and result.is_floating_point():
+            if result.dim() != 3:
+                raise ValueError(f"it returns the shape {tuple(result.shape)}")
+            return result.numpy(force=True)
+        return to_pixels(result, replace(form, bits=8)).planes
+    except Exception as error:  # The user's own code may raise anything.
+        reason = f"it fails on a PIL image ({type(error).__name__}: {error})"
+        remedy = "make it return a PIL image, or a tensor of shape (C, H, W)"
+        raise refusal("transform", reason, remedy) from error
+
+
+def stacked(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Make a batch of the results of :func:`transformed`."""
+    if len(shapes := sorted({image.shape for image in images})) > 1:
+        reason = f"it returns tensors of shape {shapes[0]} and {shapes[1]}"
+        raise refusal("transform", reason, "let it resize or crop to one size")
+    return np.stack(images)
+
+
+def _format(preprocessing: Mapping[str, Any]) -> Format:
+    size = preprocessing["image_size"]
+    return Format(
+        (size, size) if isinstance(size, int) else tuple(size),
+        preprocessing["channels"],
+        resize=preprocessing["resize"],
+        crop=preprocessing["crop"] != "none",
+        crop_fraction=preprocessing.get("crop_fraction", 1.0),
+    )
+
+
+def _planes(
+    image: Any, form: Format, depths: Sequence[int] | None, transform: Transform | None
+) -> np.ndarray:
+    """Read wide integers at the lowest depth among the sources' that holds them."""
+    converted = to_pixels(image, form)
+    if converted.peak:
+        needed = max(converted.peak.bit_length(), 8)
+        bits = min((depth for depth in depths or () if depth >= needed), default=needed)
+        form = replace(form, bits=bits)
+    elif transform is None:
+        return converted.planes
+    return transformed(image, form, transform)
+
+
+def _texts(
+    texts: list[Any], preprocessing: Mapping[str, Any], tokenizer: Any, trust: bool
+) -> dict[str, Tensor]:
+    if others := [text for text in texts if not isinstance(text, str)]:
+        reason = f"the model reads text, not a {type(others[0]).__name__}"
+        raise refusal("inputs", reason, "give strings")
+    if tokenizer is None:
+        name = preprocessing["tokenizer"]
+        if not preprocessing.get("by_name", True):
+            reason = f"the benchmark used {name}, and no code is stored"
+            raise refusal("tokenizer", reason, "pass it as tokenizer=")
+        own = name == preprocessing.get("backbone") and not os.path.isdir(name)
+        revision = preprocessing["revision"] if own else None
+        tokenizer = _cached_tokenizer(name, revision, trust)
+    tokens = as_tokenizer(tokenizer, preprocessing["max_length"]).tokens(
+        "the inputs", list(map(plain_text, texts))
+    )
+    return tokens.render(np.arange(len(texts)))[0]
