@@ -116,7 +116,7 @@ def test_a_misspelt_stream_gets_the_nearest_name():
     with pytest.raises(IsolationError, match="write 'mnist-strong'"):
         named_benchmark("mnist_strong")
     with pytest.raises(IsolationError, match="use one of digits, "):
-        named_benchmark("split-tiny-imagenet")
+        named_benchmark("split-flowers")
 
 
 def test_an_absurd_length_is_refused(root, monkeypatch):

@@ -95,7 +95,7 @@ def test_a_function_is_called_once_for_each_text_and_cut_to_length(table, left):
     assert found == [" ".join(text.split()[:3]) for text in seen[:12]]
     assert len(seen) == len(set(seen)) == 12 + 6
     stored = benchmark.info.to_dict()["preprocessing"]
-    assert stored == {"tokenizer": "counted", "max_length": 3}
+    assert stored == {"tokenizer": "counted", "max_length": 3, "by_name": False}
 
 
 def test_a_tokenizer_is_loaded_from_a_folder(table, tmp_path):
@@ -149,7 +149,7 @@ def test_incomplete_rows_are_refused_or_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tokenizer": None}, "holds text, not images. Fix: pass tokenizer="),
+        ({"tokenizer": None}, "holds text, not images. Fix: name a model for text"),
         ({"tokenizer": None, "max_length": 9}, "max_length: is for text"),
         ({"augment": True}, "augment: is for images"),
         ({"objective": "regression"}, "objective: is for images"),

@@ -60,7 +60,7 @@ def test_data_lists_the_classes_and_draws_them(tmp_path, sources):
         (["run", "--device", "gpu"], "give auto, cpu, mps or cuda:N"),
         (["run", "mfkt", "--source", "a"], "give one of the two"),
         (["run", "--methods", "ranpac"], "use one of adaptcl"),
-        (["run", "split-tiny-imagenet"], "use one of"),
+        (["run", "split-flowers"], "use one of"),
         (["data", "pax"], "there is no stream 'pax'"),
         (["inspect", "none.safetensors"], "none.safetensors"),
     ],

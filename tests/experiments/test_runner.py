@@ -180,7 +180,7 @@ def test_a_cell_resumes_at_its_last_finished_experience(tmp_path, monkeypatch, m
     monkeypatch.setattr(cell_run._Session, "_train", fail_once)
     assert [run(tmp_path, text).status for _ in range(2)] == [1, 0]
     assert trained == [0, 1, 2, 2]
-    timed = {"train_seconds", "cpu_seconds"}
+    timed = {"train_seconds", "cpu_seconds", "task_cpu_seconds"}
     resumed, unbroken = (results(tmp_path / o)[method] for o in ("out", "unbroken"))
     assert resumed.model_dump(exclude=timed) == unbroken.model_dump(exclude=timed)
     assert [path.name for path in (tmp_path / "out/partial").iterdir()] == [
