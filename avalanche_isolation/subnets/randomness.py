@@ -22,7 +22,10 @@ def _accelerators() -> dict[str, Any]:
 
 @cache
 def _is_available(module: Any) -> bool:
-    return hasattr(module, "get_rng_state") and module.is_available()
+    if not hasattr(module, "get_rng_state"):
+        return False
+    # In PyTorch 2.4, torch.mps has no is_available.
+    return bool((getattr(module, "is_available", None) or module.device_count)())
 
 
 def random_state() -> dict[str, Any]:
@@ -36,7 +39,7 @@ def random_state() -> dict[str, Any]:
     } | {
         name: [module.get_rng_state(index) for index in range(module.device_count())]
         for name, module in _accelerators().items()
-        if getattr(module, "is_initialized", module.is_available)()
+        if not hasattr(module, "is_initialized") or module.is_initialized()
     }
 
 
