@@ -2,6 +2,8 @@
 
 import inspect
 import random
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,6 +33,7 @@ from tests.core import test_heads as heads
 from tests.core import test_objectives as objectives
 from tests.core import test_structures as structures
 from tests.core import zoo
+from tests.formats import samples
 
 ALL = [FineTuning, FairLwF, FairEWC, FairPackNet, Independent]
 
@@ -312,3 +315,17 @@ def test_help_shows_every_argument(kind):
     shown = inspect.signature(kind).parameters
     assert {"model", "optimizer", "head", "objective", "precision"} <= shown.keys()
     assert ":param objective:" in kind.__doc__
+
+
+@pytest.mark.parametrize("version", ["first", "present"])
+def test_a_restored_ewc_does_not_keep_its_file_mapped(version, tmp_path):
+    """Windows cannot delete or replace a mapped file."""
+    path, (one, other) = tmp_path / "run", (samples.strategy("FairEWC") for _ in "ab")
+    released = Path(samples.__file__).parent / "v1" / "FairEWC.safetensors"
+    one.restore(released)
+    shutil.copy(released, path) if version == "first" else one.save(path)
+    other.restore(path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert any(value.any() for value in other._memory().values())
+    torch.testing.assert_close(other._memory(), one._memory(), rtol=0, atol=0)

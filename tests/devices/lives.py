@@ -115,6 +115,7 @@ class Life:
     def check_resuming(self):
         resumed = self.fresh(self.device)
         resumed.restore(self.folder / "run0")
+        resumed.eval(self.data.test_stream[:1])  # A baseline's loader draws a seed.
         resumed.train(self.data.train_stream[1:])
         found = self.answers(resumed.model)
         assert all(output.isfinite().all() for output in found)
@@ -184,7 +185,10 @@ def isolated_life(method, device, folder, draws=False, **options):
 
 
 def baseline_life(name, device, folder):
-    life = Life(methods()[name], device, folder, train_epochs=3)
+    def optimizer(net):  # FairPackNet refuses weight decay.
+        return torch.optim.Adam(net.parameters(), 1e-2)
+
+    life = Life(methods()[name], device, folder, train_epochs=3, optimizer=optimizer)
     if name in ("FairPackNet", "Independent"):
         same(life.final, life.learned)
     life.check_metrics()

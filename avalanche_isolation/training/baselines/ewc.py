@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from avalanche.training.plugins import EWCPlugin
 from avalanche.training.utils import ParamData, copy_params_dict, zerolike_params_dict
 from torch import Tensor
@@ -20,6 +21,18 @@ from avalanche_isolation.training.baselines.fine_tuning import (
 
 
 class _Plugin(EWCPlugin):
+    def before_backward(self, strategy: FairEWC, **kwargs: Any) -> None:
+        # Avalanche's sum starts on the CPU, so each step would wait for the device.
+        penalty = torch.zeros((), device=strategy.device)
+        for index in range(strategy.clock.train_exp_counter):
+            anchors = self.saved_params[index]
+            for name, weight in strategy.model.named_parameters():
+                if name in anchors:
+                    fisher = self.importances[index][name].expand(weight.shape)
+                    moved = weight - anchors[name].expand(weight.shape)
+                    penalty += (fisher * moved.pow(2)).sum()
+        strategy.loss += self.ewc_lambda * penalty
+
     def after_training_exp(self, strategy: FairEWC, **kwargs: Any) -> None:
         index = strategy.clock.train_exp_counter
         self.importances[index] = strategy._fisher(kwargs.get("num_workers", 0))

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from avalanche.models import MultiTaskModule
 from avalanche.training.plugins import LwFPlugin
+from avalanche.training.regularization import LearningWithoutForgetting
 from torch import Tensor, nn
+from torch.nn import functional as F
 from typing_extensions import Unpack
 
 from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.devices import constant
 from avalanche_isolation.subnets.modules import clone
 from avalanche_isolation.subnets.objectives import Classification, as_objective
 from avalanche_isolation.training.baselines.fine_tuning import (
@@ -33,6 +36,16 @@ class _MainOutput(nn.Module):
 
     def forward(self, x: Inputs) -> Tensor:
         return batches.main_output(batches.call(self.network, x))
+
+
+class _Distillation(LearningWithoutForgetting):
+    def _distillation_loss(self, out: Tensor, old: Tensor, classes: set[int]) -> Tensor:
+        # Avalanche indexes by a list, whose copy waits for the device in each step.
+        columns = constant(tuple(classes), out.device)
+        student, teacher = (each[:, columns] / self.temperature for each in (out, old))
+        return F.kl_div(
+            student.log_softmax(1), teacher.softmax(1), reduction="batchmean"
+        )
 
 
 class _Plugin(LwFPlugin):
@@ -67,8 +80,8 @@ class FairLwF(FineTuning):
         if objective and not isinstance(as_objective(objective), Classification):
             reason = "LwF distils class probabilities, which only classification has"
             raise refusal("objective", reason, "use FairEWC (ewc in a study)")
-        plugin = _Plugin(alpha, temperature)
-        self._lwf = plugin.lwf
+        plugin = _Plugin()
+        self._lwf = plugin.lwf = _Distillation(alpha, temperature)
         super().__init__(plugins=[*(plugins or ()), plugin], **options)
 
     def _trained_classes(self) -> Iterable[tuple[int, int]]:
