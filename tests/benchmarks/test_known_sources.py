@@ -175,7 +175,8 @@ def test_a_download_happens_only_on_request(tmp_path, mirror):
 def test_a_failed_download_leaves_nothing_and_says_what_to_do(tmp_path, mirror, fault):
     last = mirror / "t10k-labels-idx1-ubyte.gz"
     last.unlink() if fault == "404" else last.write_bytes(gzip.compress(b"other"))
-    with pytest.raises(IsolationError, match=f"download failed.*{fault}") as raised:
+    cause = "(404|Error downloading)" if fault == "404" else fault  # By torchvision.
+    with pytest.raises(IsolationError, match=f"download failed.*{cause}") as raised:
         build("mnist", tmp_path / "data", download=True)
     remedy = raised.value.problems[0].remedy
     assert f"MNIST/raw/t10k-labels-idx1-ubyte in {tmp_path / 'data'}" in remedy

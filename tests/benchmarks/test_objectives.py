@@ -154,7 +154,7 @@ def test_unsuited_targets_are_refused_with_the_objective_that_suits(
         ("multilabel", {"classes": ["a"]}, "1 names in classes for 3 output"),
         ("segmentation", {"y_train": X[..., 1] // 128 * 255}, "white is 1"),
         ("segmentation", {"y_train": X[..., 1] / 255}, "more than whole numbers"),
-        ("segmentation", {"y_train": X[..., 1] - np.int16(9)}, "255 for ignored"),
+        ("segmentation", {"y_train": X[..., 1].astype(int) - 9}, "255 for ignored"),
         ("segmentation", {"y_train": X[:, :4, :4, 0]}, r"\(4, 4\), not \(8, 8\)"),
     ],
 )

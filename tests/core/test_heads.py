@@ -138,7 +138,8 @@ def test_an_export_that_silences_by_a_hook_pickles_and_passes_torch_export():
     torch.save(model.export(0), file)
     assert b"avalanche_isolation" not in file.getvalue()
     exported = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert torch.equal(torch.export.export(exported, (x,)).module()(x), model(x, 0))
+    program = torch.export.export(exported, (x,), strict=False)
+    assert torch.equal(program.module()(x), model(x, 0))
 
 
 def test_a_scale_keeps_its_value_when_the_head_is_resized():
