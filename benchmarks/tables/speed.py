@@ -53,10 +53,23 @@ def _verdict(ratio: float, aim: str) -> str:
     return aim + (", **missed**" if excess > 0 else "")
 
 
+def _waits(measured: dict[str, list[float]]) -> str:
+    """The methods that share each kind of step and its highest count."""
+    methods: dict[tuple[str, float], list[str]] = {}
+    for key, found in measured.items():
+        if key.startswith("waits, "):
+            _, method, kind = key.split(", ")
+            methods.setdefault((kind, max(found)), []).append(f"`{method}`")
+    rows = [[k, ", ".join(v), f"{n:g}"] for (k, n), v in sorted(methods.items())]
+    return markdown(["step", "methods", "waits"], rows)
+
+
 def table(name: str) -> str:
     """Each ratio's median, with its lowest and highest repeat."""
     groups = json.loads(RESULTS.with_name("speed.json").read_text("utf-8")).values()
     measured = {key: found for g in groups for key, found in g["ratios"].items()}
+    if name == "waits":
+        return _waits(measured)
     rows = []
     for key, (what, against, aim) in _ROWS[name].items():
         found = measured[key]
