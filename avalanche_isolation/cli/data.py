@@ -9,6 +9,7 @@ from avalanche_isolation.cli.options import (
     DataRoot,
     Download,
     ImageSize,
+    Objective,
     Scenario,
     Sources,
     TestLimit,
@@ -24,6 +25,7 @@ def data(
     stream: Annotated[str | None, typer.Argument(help="By default, digits.")] = None,
     source: Sources = None,
     scenario: Scenario = None,
+    objective: Objective = None,
     model: Annotated[
         str | None, option("A published model or folder to prepare for.", "NAME")
     ] = None,
@@ -43,7 +45,8 @@ def data(
 
     limits = {"train_limit": train_limit, "test_limit": test_limit}
     forced = limits | image_settings(image_size)
-    protocol = requested_protocol(stream, source, scenario, {"models": model}, forced)
+    kind = {"scenario": scenario, "objective": objective}
+    protocol = requested_protocol(stream, source, kind, {"models": model}, forced)
 
     from avalanche_isolation.benchmarks import contact_sheet, describe
     from avalanche_isolation.experiments.protocol.cells import Part, Settings

@@ -26,6 +26,10 @@ Sources = Annotated[
     ),
 ]
 Scenario = Annotated[str | None, option("task, domain or class.", "NAME")]
+Objective = Annotated[
+    str | None,
+    option("With --source: regression, multilabel or segmentation.", "NAME"),
+]
 DataRoot = Annotated[
     Path | None, option("The folder of the datasets [data].", "DIR", callback=expanded)
 ]

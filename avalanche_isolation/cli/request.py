@@ -8,6 +8,7 @@ from typing import Any
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation._files import readable, user_path
+from avalanche_isolation.benchmarks.catalog import STREAMS
 from avalanche_isolation.experiments.protocol.cells import digest, slug
 from avalanche_isolation.experiments.protocol.parsing import (
     Protocol,
@@ -66,7 +67,7 @@ def image_settings(size: str | None, augment: str | None = None) -> dict[str, An
 
 
 def stream_entry(
-    name: str | None, sources: list[str] | None, scenario: str | None
+    name: str | None, sources: list[str] | None, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Describe the stream of a command as a protocol would."""
     if name and sources:
@@ -77,30 +78,32 @@ def stream_entry(
     if sources:
         label = "+".join(Path(source).absolute().stem for source in sources)
         entry = {"name": readable(label), "sources": sources}
-    return entry | ({"scenario": scenario} if scenario else {})
+    return entry | options
 
 
 def requested_protocol(
     target: str | None,
     sources: list[str] | None,
-    scenario: str | None,
+    stream_options: dict[str, str | None],
     lists: dict[str, str | None],
     settings: dict[str, Any],
 ) -> Protocol:
     """Read or make the protocol, and let the flags that were given replace its values.
 
+    :param stream_options: ``scenario`` and ``objective``.
     :param lists: ``methods``, ``models`` and ``seeds``, separated by commas.
     """
     forced = {key: value for key, value in settings.items() if value is not None}
     chosen = {key: _split(key, text) for key, text in lists.items() if text is not None}
+    options = {key: value for key, value in stream_options.items() if value}
     if not target or not target.lower().endswith(".toml"):
-        stream = stream_entry(target, sources, scenario)
+        stream = stream_entry(target, sources, options)
         content = {"title": stream["name"], "streams": [stream]}
-        content |= {"methods": DEFAULT_METHODS, **chosen}
+        content |= _defaults(stream) | chosen
         return parse_protocol(content, slug(stream["name"]), Path(), forced)
-    if sources or scenario:
+    if flags := [f"--{key}" for key in ["source"] * bool(sources) + list(options)]:
         reason = "a protocol names its own streams"
-        raise refusal("--source, --scenario", reason, "set them in its streams")
+        raise refusal(", ".join(flags), reason, "set them in its streams")
     path = user_path(target)
     content = read_document(path)
     for key, names in chosen.items():
@@ -112,6 +115,17 @@ def requested_protocol(
         content.setdefault("title", name)
         name += f"~{digest([forced, chosen])[:6]}"
     return parse_protocol(content, name, path.parent, forced)
+
+
+def _defaults(stream: dict[str, Any]) -> dict[str, Any]:
+    """The methods and the model that suit a stream's objective."""
+    known = None if "sources" in stream else STREAMS.get(stream["name"])
+    objective = known.objective if known else stream.get("objective", "classification")
+    methods = DEFAULT_METHODS
+    if objective != "classification":  # LwF distils class probabilities.
+        methods = [name for name in methods if name != "lwf"]
+    models = {"models": ["unet"]} if objective == "segmentation" else {}
+    return {"methods": methods, **models}
 
 
 def _split(key: str, text: str) -> list[Any]:

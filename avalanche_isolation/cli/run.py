@@ -10,6 +10,7 @@ from avalanche_isolation.cli.options import (
     DataRoot,
     Download,
     ImageSize,
+    Objective,
     Scenario,
     Sources,
     TestLimit,
@@ -29,6 +30,7 @@ def run(
     ] = None,
     source: Sources = None,
     scenario: Scenario = None,
+    objective: Objective = None,
     methods: Annotated[str | None, option("Names or import paths.", "A,B")] = None,
     model: Annotated[
         str | None,
@@ -86,7 +88,8 @@ def run(
     settings = {"epochs": epochs, "train_limit": train_limit, "test_limit": test_limit}
     settings |= image_settings(image_size, augment)
     training = {"optimizer": optimizer, "lr": lr, "batch_size": batch_size}
-    protocol = requested_protocol(target, source, scenario, lists, settings | training)
+    kind = {"scenario": scenario, "objective": objective}
+    protocol = requested_protocol(target, source, kind, lists, settings | training)
 
     from joblib import cpu_count
 

@@ -7,6 +7,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from avalanche_isolation._files import errors_naming, user_path
 from avalanche_isolation.evaluation import plots, scores
 from avalanche_isolation.evaluation.history import History, Place, whole
 from avalanche_isolation.evaluation.size import strategy_size
-from avalanche_isolation.evaluation.tally import Tally
+from avalanche_isolation.evaluation.tally import Tally, objective_of
 from avalanche_isolation.models import IsolatedModel
 
 __all__ = ["AccuracyMatrix", "Capacity", "MetricsCSVLogger", "RoutingAccuracy"]
@@ -44,8 +45,9 @@ class MatrixValue(AlternativeValues):
         return "\n" + np.array2string(self.tensor.numpy(), precision=4)
 
 
-def _draw_accuracies(matrix: np.ndarray) -> Figure:
-    return plots.plot_accuracy_matrices({"accuracy (%)": (100 * matrix).tolist()})
+def _draw_scores(metric: str, matrix: np.ndarray) -> Figure:
+    named = {f"{metric} (%)": (100 * matrix).tolist()}
+    return plots.plot_accuracy_matrices(named, metric=metric)
 
 
 def _emit(
@@ -79,7 +81,8 @@ class AccuracyMatrix(PluginMetric[Tensor]):
     count as the experience that they were cut from. Experiences may come in any
     order, more than once, or from several benchmarks. FWT also needs an evaluation
     before any training, and is left out where an unseen experience has a new task
-    label or only new classes.
+    label or only new classes. Under another objective than classification, its score
+    takes the place of accuracy.
     """
 
     def __init__(self) -> None:
@@ -116,7 +119,8 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._history.update(strategy)
-        self._tallies: dict[tuple[str, Place], Tally] = defaultdict(Tally)
+        fresh = partial(Tally, objective_of(strategy))
+        self._tallies: dict[tuple[str, Place], Tally] = defaultdict(fresh)
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
@@ -144,7 +148,8 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         for stream in streams if self._history.visits else ():
             values: dict[str, Any] = self._scores(stream)
             if (tensor := self.result(stream)).numel():
-                values["Accuracy_Matrix"] = MatrixValue(tensor, _draw_accuracies)
+                draw = partial(_draw_scores, objective_of(strategy).metric)
+                values["Accuracy_Matrix"] = MatrixValue(tensor, draw)
             emitted += _emit(self, strategy, values, f"eval_phase/{stream}_stream")
         return emitted
 

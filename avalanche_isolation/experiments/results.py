@@ -42,6 +42,7 @@ class Stored(BaseModel):
 class Result(Stored):
     """What one cell measured. Accuracies are in percent, ``None`` if not measured.
 
+    :param metric: What the accuracies are: another objective gives its own score.
     :param matrix: ``matrix[i][j]`` is the accuracy on ``j`` after training ``i``.
     :param untrained: The accuracies before any training, where FWT applies.
     :param curves: A row like the matrix's for every epoch, if the protocol asks.
@@ -63,6 +64,7 @@ class Result(Stored):
     scenario: str
     experiences: list[str]
     sources: list[dict[str, Any]]
+    metric: str = "accuracy"
     told_experience: bool = False
     matrix: list[Accuracies] = []
     untrained: Accuracies = []

@@ -89,7 +89,7 @@ def unpack_usage(result: Result) -> SimpleNamespace:
     tasks = [
         SimpleNamespace(
             subnetwork=index,
-            owned_by_layer=dict(zip(result.layers, task["owned"], strict=True)),
+            owned_by_layer=dict(zip(result.layers, task.get("owned", ()), strict=True)),
         )
         for index, task in enumerate(result.tasks)
     ]
@@ -97,8 +97,10 @@ def unpack_usage(result: Result) -> SimpleNamespace:
 
 
 def pack_ownership(ownership: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Keep evenly spaced rows and columns of the owners of a few layers."""
+    """Keep evenly spaced rows and columns of the owners of a few layers, if any."""
     names = list(ownership)
+    if not any((owners >= 0).any() for owners in ownership.values()):
+        return {}
     packed = {}
     for index in _spaced(len(names), _SAMPLED_LAYERS):
         owners = ownership[names[index]].cpu().numpy()
@@ -113,7 +115,7 @@ def pack_ownership(ownership: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def unpack_ownership(layer: Mapping[str, Any]) -> np.ndarray:
-    """Return one layer's sample of owners, with -1 for a free weight."""
+    """Return one layer's sample of owners, with -1 where free and -2 in a base."""
     raw = zlib.decompress(base64.b64decode(layer["owners"]))
     return np.frombuffer(raw, "<i2").reshape(layer["shape"])
 

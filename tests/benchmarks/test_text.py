@@ -104,7 +104,8 @@ def test_a_tokenizer_is_loaded_from_a_folder(table, tmp_path):
     assert benchmark.info.preprocessing["tokenizer"] == str(tmp_path / "model")
     assert set(texts(tensors(benchmark.test_stream[0].dataset)[0])) < set(dict(ROWS))
     with pytest.raises(IsolationError, match=r"max_length: .*at most 64"):
-        build(table, tokenizer=tmp_path / "model")
+        build(table, tokenizer=tmp_path / "model", max_length=65)
+    assert build(table, tokenizer=tmp_path / "model").info.input_shape == (64,)
 
 
 def test_a_missing_extra_says_how_to_install_it(table, monkeypatch):

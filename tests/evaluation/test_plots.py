@@ -123,3 +123,25 @@ def test_tensors_may_be_on_any_device():
         assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 2]]
     figure = plots.plot_differences({"a": (there([1.0, 3.0]), there([0, 4]))}, "b")
     assert figure.axes[0].lines[1].get_xydata().tolist() == [[2, 0]]
+
+
+def test_a_frozen_base_is_not_drawn_as_free():
+    tasks = [SimpleNamespace(subnetwork=0, owned_by_layer={"a": 0})]
+    drawn = [
+        plots.plot_capacity(SimpleNamespace(layer_sizes={"a": 10}, tasks=tasks)),
+        plots.plot_ownership({"a": np.full((2, 3), -2)}, ["first"]),
+        plots.plot_ownership({"a": np.full((2, 3), -2)}),
+    ]
+    for figure in drawn:
+        assert [t.get_text() for t in figure.legends[0].texts] == ["frozen base"]
+    image, patch = drawn[1].axes[0].images[0], drawn[1].legends[0].get_patches()[0]
+    assert tuple(image.to_rgba(np.array(-2))) == patch.get_facecolor()
+
+
+def test_each_task_has_a_panel_of_its_own_bytes():
+    points = {"a": ([1000, 2000], [90, 80]), "b": ([5000, 7000], [95, 70])}
+    second = plots.plot_tasks_against_bytes(points).axes[1]
+    assert [line.get_xydata().tolist() for line in second.lines] == [
+        [[2, 80]],
+        [[7, 70]],
+    ]

@@ -13,6 +13,7 @@ from avalanche_isolation.evaluation.plots.comparison import (
     plot_accuracy_against_bytes,
     plot_differences,
     plot_sweep,
+    plot_tasks_against_bytes,
 )
 from avalanche_isolation.evaluation.plots.decisions import plot_probes, plot_votes
 from avalanche_isolation.evaluation.plots.weights import (
@@ -32,5 +33,6 @@ __all__ = [
     "plot_probes",
     "plot_routing",
     "plot_sweep",
+    "plot_tasks_against_bytes",
     "plot_votes",
 ]

@@ -16,7 +16,10 @@ _FEW = 6
 
 @style.styled
 def plot_accuracy_curves(
-    curves: Mapping[str, Matrix], names: Sequence[str] | None = None
+    curves: Mapping[str, Matrix],
+    names: Sequence[str] | None = None,
+    *,
+    metric: str = "accuracy",
 ) -> Figure:
     """Draw each experience's accuracy as training goes through the stream.
 
@@ -25,6 +28,7 @@ def plot_accuracy_curves(
 
     :param curves: For each method, its accuracy matrix, or such a row for each epoch.
     :param names: The experiences' names.
+    :param metric: The name of the score.
     """
     arrays = {method: np.array(rows, float) for method, rows in curves.items()}
     count = next(iter(arrays.values())).shape[1]
@@ -58,7 +62,7 @@ def plot_accuracy_curves(
         if by_task:
             axes.axvspan(index, index + 1, color="#f0f0f0", lw=0, zorder=0)
     figure.supxlabel("experiences trained")
-    figure.supylabel("accuracy (%)")
+    figure.supylabel(f"{metric} (%)")
     if by_task:
         style.legend(figure, grid[0].lines, [style.short(name, 40) for name in arrays])
     else:
@@ -67,7 +71,9 @@ def plot_accuracy_curves(
 
 
 @style.styled
-def plot_accuracy_matrices(matrices: Mapping[str, Matrix]) -> Figure:
+def plot_accuracy_matrices(
+    matrices: Mapping[str, Matrix], *, metric: str = "accuracy"
+) -> Figure:
     """Draw each method's accuracy matrix: a row after each experience."""
     count = max(len(matrix[0]) for matrix in matrices.values())
     most = 5 if count <= 4 and len(matrices) > 8 else 4
@@ -77,7 +83,7 @@ def plot_accuracy_matrices(matrices: Mapping[str, Matrix]) -> Figure:
         image = style.heat_map(axes, np.array(matrix, float), numbers=count <= 5)
         axes.set_title(style.short(method, 20, 2), size=7.5)
     if count > 5:
-        figure.colorbar(image, ax=grid, label="accuracy (%)", fraction=0.03, aspect=30)
+        figure.colorbar(image, ax=grid, label=f"{metric} (%)", fraction=0.03, aspect=30)
     figure.supxlabel("tested on experience")
     figure.supylabel("after training experience")
     return figure

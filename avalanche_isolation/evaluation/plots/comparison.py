@@ -45,10 +45,13 @@ def _label_places(
 @style.styled
 def plot_accuracy_against_bytes(
     points: Mapping[str, tuple[float, Sequence[float]]],
+    *,
+    metric: str = "accuracy",
 ) -> Figure:
     """Draw mean accuracy, with its standard deviation, against stored size.
 
     :param points: For each method, its bytes and its accuracies in percent.
+    :param metric: The name of the score.
     """
     height = max(2.4, 0.16 * len(points))
     figure, (axes,) = style.panels(1, height, most=1)
@@ -87,7 +90,43 @@ def plot_accuracy_against_bytes(
     axes.xaxis.set_major_locator(LogLocator(subs=steps))
     axes.xaxis.set_major_formatter(_PLAIN)
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set(xlabel="stored size (kB, log scale)", ylabel="average accuracy (%)")
+    axes.set(xlabel="stored size (kB, log scale)", ylabel=f"average {metric} (%)")
+    return figure
+
+
+@style.styled
+def plot_tasks_against_bytes(
+    points: Mapping[str, tuple[Sequence[float], Sequence[float]]],
+    names: Sequence[str] | None = None,
+    *,
+    metric: str = "accuracy",
+) -> Figure:
+    """Draw accuracy against a task's own bytes, with a panel for each task.
+
+    :param points: For each method, each task's bytes, and its accuracy in percent.
+    :param names: The experiences' names.
+    :param metric: The name of the score.
+    """
+    count = len(next(iter(points.values()))[0])
+    figure, grid = style.panels(count, 1.5, extra=0.7, sharex=True)
+    shades = style.colours(len(points))
+    for task, title in enumerate(style.task_names(names, count)):
+        axes = grid[task]
+        for index, (sizes, scores) in enumerate(points.values()):
+            marker = style.MARKERS[index % len(style.MARKERS)]
+            axes.plot(sizes[task] / 1e3, scores[task], marker, c=shades[index], ms=4.5)
+        axes.set(title=style.short(title, 24, 2), xscale="log")
+        axes.margins(0.12)
+        axes.xaxis.set_major_locator(LogLocator(numticks=4))
+        axes.xaxis.set_major_formatter(_PLAIN)
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid(axis="y")
+    low, high = grid[0].get_xlim()
+    if high < 10 * low:  # Otherwise no power of ten might be in sight.
+        grid[0].set_xlim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
+    figure.supxlabel("the task's own size (kB, log scale)")
+    figure.supylabel(f"{metric} (%)")
+    style.legend(figure, grid[0].lines, [style.short(name, 40) for name in points])
     return figure
 
 
@@ -95,11 +134,14 @@ def plot_accuracy_against_bytes(
 def plot_differences(
     differences: Mapping[str, tuple[Sequence[float], tuple[float, float] | None]],
     reference: str,
+    *,
+    metric: str = "accuracy",
 ) -> Figure:
     """Draw paired differences in accuracy: each seed, their mean and its interval.
 
     :param differences: For each method, its differences and their interval.
     :param reference: The name of the method that was subtracted.
+    :param metric: The name of the score.
     """
     figure, (axes,) = style.panels(1, 0.17 * len(differences), most=1, extra=0.85)
     ranked = sorted(differences.items(), key=lambda item: np.mean(item[1][0]))
@@ -115,7 +157,7 @@ def plot_differences(
     axes.axvline(0, color=style.INK, lw=0.6)
     axes.set_yticks(range(len(ranked)), [style.short(name, 44) for name, _ in ranked])
     axes.set_ylim(-0.7, len(ranked) - 0.3)
-    axes.set_xlabel(f"accuracy minus that of {style.short(reference, 44)} (points)")
+    axes.set_xlabel(f"{metric} minus that of {style.short(reference, 44)} (points)")
     axes.grid(axis="x")
     style.legend(figure, list(key.values()), list(key))
     return figure

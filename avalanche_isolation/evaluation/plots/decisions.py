@@ -16,7 +16,12 @@ _MOST_SEARCHES = 5
 
 
 @style.styled
-def plot_probes(records: Sequence[Any], names: Sequence[str] | None = None) -> Figure:
+def plot_probes(
+    records: Sequence[Any],
+    names: Sequence[str] | None = None,
+    *,
+    metric: str = "accuracy",
+) -> Figure:
     """Draw each probe's held-out accuracy and reward against its pruning rate.
 
     Of more than five searches it shows five, evenly spaced.
@@ -51,7 +56,7 @@ def plot_probes(records: Sequence[Any], names: Sequence[str] | None = None) -> F
         pair[0].set(title=title, ylim=(0, 100))
         pair[1].set_xlim(0, 1)
         pair[1].set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
-    grid[0, 0].set_ylabel("accuracy (%)")
+    grid[0, 0].set_ylabel(f"{metric} (%)")
     grid[1, 0].set_ylabel("reward")
     figure.align_ylabels()
     figure.supxlabel("pruning rate")

@@ -21,6 +21,7 @@ from avalanche_isolation._files import readable
 
 WIDTH = 6.8
 FREE = "#e8e8e8"
+BASE = "#a6a6a6"
 INK = "#222222"
 MARKERS = "osD^vP<>"
 # Okabe and Ito's palette, which survives colour blindness.
@@ -131,8 +132,11 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> Non
     )
 
 
-def task_key(figure: Figure, names: Sequence[str], free: bool = False) -> None:
-    """Explain the experiences' colours: by name if few, on a scale if many."""
+def task_key(figure: Figure, names: Sequence[str], unowned: Sequence[str] = ()) -> None:
+    """Explain the experiences' colours: by name if few, on a scale if many.
+
+    :param unowned: The colours to explain beside them, ``FREE`` or ``BASE``.
+    """
     shades = colours(len(names))
     entries = list(zip(shades, names, strict=True))
     if len(names) > len(_PALETTE):
@@ -148,7 +152,8 @@ def task_key(figure: Figure, names: Sequence[str], free: bool = False) -> None:
             fraction=0.03,
             aspect=30,
         )
-    if entries := entries + [(FREE, "free")] * free:
+    words = {FREE: "free", BASE: "frozen base"}
+    if entries := entries + [(shade, words[shade]) for shade in unowned]:
         patches = [Patch(color=shade) for shade, _ in entries]
         legend(figure, patches, [name for _, name in entries])
 

@@ -19,18 +19,22 @@ from avalanche_isolation.evaluation.plots import style
 def plot_capacity(usage: Any, names: Sequence[str] | None = None) -> Figure:
     """Draw the share of each layer, and of them all, that each task owns.
 
+    If no task owns any weight, the layers are drawn as a frozen base.
+
     :param usage: What ``model.usage()`` returns.
     :param names: The experiences' names.
     """
     sizes = {**usage.layer_sizes}
     labels = [f"{style.layer_name(name)} ({n:,})" for name, n in sizes.items()]
     labels.append(f"all layers ({sum(sizes.values()):,})")
-    totals = np.array([*sizes.values(), sum(sizes.values())])
+    totals = np.array([*sizes.values(), sum(sizes.values())]).clip(1)
     rows = [*range(len(sizes)), len(sizes) + 0.4]
     figure, (axes,) = style.panels(1, 0.19 * len(rows), most=1, extra=0.8)
-    count = max(task.subnetwork for task in usage.tasks) + 1
+    count = max((task.subnetwork for task in usage.tasks), default=-1) + 1
     shades, left = style.colours(count), np.zeros(len(rows))
-    axes.barh(rows, 100, 0.78, color=style.FREE)
+    owns = any(any(task.owned_by_layer.values()) for task in usage.tasks)
+    rest = style.BASE if count and not owns else style.FREE
+    axes.barh(rows, 100, 0.78, color=rest)
     for task in usage.tasks:
         owned = [task.owned_by_layer.get(name, 0) for name in sizes]
         shares = 100 * np.array([*owned, sum(owned)]) / totals
@@ -40,7 +44,7 @@ def plot_capacity(usage: Any, names: Sequence[str] | None = None) -> Figure:
     axes.set(xlim=(0, 100), ylim=(rows[-1] + 0.6, -0.6), xlabel="weights owned (%)")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    style.task_key(figure, style.task_names(names, count), free=True)
+    style.task_key(figure, style.task_names(names, count * owns), [rest])
     return figure
 
 
@@ -109,14 +113,16 @@ def plot_ownership(
     :param names: The experiences' names.
     """
     arrays = {name: np.asarray(owners) for name, owners in ownership.items()}
-    count = len(names) if names else max(int(a.max()) for a in arrays.values()) + 1
-    shades = ListedColormap([style.FREE, *style.colours(count)])
+    owners_seen = {int(i) for array in arrays.values() for i in np.unique(array)}
+    count = max(*owners_seen, -1) + 1
+    count = len(names) if names and count else count
+    shades = ListedColormap([style.BASE, style.FREE, *style.colours(count)])
     figure, grid = style.panels(len(arrays), 1.25, extra=0.55)
     for axes, (name, owners) in zip(grid, arrays.items(), strict=True):
         axes.imshow(
             owners.reshape(len(owners), -1),
             cmap=shades,
-            vmin=-1.5,
+            vmin=-2.5,
             vmax=count - 0.5,
             aspect="auto",
             interpolation="none",
@@ -124,5 +130,6 @@ def plot_ownership(
         axes.set(title=style.layer_name(name), xticks=[], yticks=[], xlabel="inputs")
         axes.spines[:].set_visible(False)
     grid[0].set_ylabel("outputs")
-    style.task_key(figure, style.task_names(names, count), free=True)
+    rest = style.BASE if -2 in owners_seen else style.FREE
+    style.task_key(figure, style.task_names(names, count), [rest])
     return figure

@@ -7,7 +7,8 @@ import json
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
 
 
 class Settings(BaseModel):
@@ -41,6 +42,18 @@ class Settings(BaseModel):
     matrix: Literal["full", "ends"] = "full"
     curves: bool = False
     batch_statistics: bool = False
+
+    @field_validator("image_size", "augment", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, check: Any, field: Any) -> Any:
+        """Report one problem, where pydantic has one for each type of a union."""
+        try:
+            return check(value)
+        except ValueError:
+            remedy = "give a whole number, or [height, width]"
+            if field.field_name == "augment":
+                remedy = 'give true, false or "flip"'
+            raise PydanticCustomError("choice", "{it}", {"it": remedy}) from None
 
 
 class Part(BaseModel):

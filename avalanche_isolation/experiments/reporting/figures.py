@@ -15,10 +15,12 @@ from avalanche_isolation.experiments.reporting.summary import Difference, Summar
 
 # A measure's axis label, and the factor to that unit.
 _SWEPT = {
-    "acc": ("average accuracy (%)", 1),
+    "acc": ("average {} (%)", 1),
     "bwt": ("backward transfer (points)", 1),
     "used_fraction": ("weights owned (%)", 100),
 }
+
+_MOST_PANELS = 12
 
 
 class Captioned(NamedTuple):
@@ -42,6 +44,7 @@ def comparison_figures(
 ) -> Iterator[Captioned]:
     """Draw the methods of one stream and model side by side."""
     by_method = {summary.group.method: summary for summary in summaries}
+    metric, names = summaries[0].first.metric, summaries[0].first.experiences
     if differences:
         pairs = {
             d.summary.group.method: (list(d.by_seed.values()), d.interval)
@@ -49,9 +52,9 @@ def comparison_figures(
         }
         yield Captioned(
             "differences",
-            "Paired differences in final accuracy. Within a seed, all methods see "
-            "the same images.",
-            plots.plot_differences(pairs, differences[0].reference),
+            f"Paired differences in final {metric}. Within a seed, all methods see "
+            "the same samples.",
+            plots.plot_differences(pairs, differences[0].reference, metric=metric),
         )
     if len(summaries) > 1:
         routed = summaries[0].first.scenario != "task"
@@ -64,10 +67,22 @@ def comparison_figures(
         }
         yield Captioned(
             "bytes",
-            "Final accuracy, with its standard deviation over seeds, against stored "
+            f"Final {metric}, with its standard deviation over seeds, against stored "
             "size, with masks and private state. "
             + ("Routers count." if routed else "Task labels make routers unnecessary."),
-            plots.plot_accuracy_against_bytes(points),
+            plots.plot_accuracy_against_bytes(points, metric=metric),
+        )
+    own = {
+        method: (_mean(s, "task_bytes").tolist(), _mean(s, "matrix")[-1].tolist())
+        for method, s in by_method.items()
+        if {len(sizes) for sizes in _each_seed(s, "task_bytes")} == {len(names)}
+    }
+    if len(own) > 1 and len(names) <= _MOST_PANELS:
+        yield Captioned(
+            "task-bytes",
+            f"Each experience's final {metric} against the bytes that it has for "
+            "itself, with its head and route, averaged over seeds.",
+            plots.plot_tasks_against_bytes(own, names, metric=metric),
         )
     curves = {
         method: _mean(s, "curves" if s.first.curves else "matrix")
@@ -75,15 +90,16 @@ def comparison_figures(
     }
     yield Captioned(
         "curves",
-        "Accuracy on each experience while the stream is trained, averaged over seeds.",
-        plots.plot_accuracy_curves(curves, summaries[0].first.experiences),
+        f"Each experience's {metric} while the stream is trained, averaged over seeds.",
+        plots.plot_accuracy_curves(curves, names, metric=metric),
     )
     yield Captioned(
         "matrices",
-        "Accuracy matrices in percent, averaged over seeds. A column that stays "
+        f"Matrices of {metric} in percent, averaged over seeds. A column that stays "
         "constant below the diagonal forgets nothing. Blanks were not measured.",
         plots.plot_accuracy_matrices(
-            {method: _mean(s, "matrix") for method, s in by_method.items()}
+            {method: _mean(s, "matrix") for method, s in by_method.items()},
+            metric=metric,
         ),
     )
 
@@ -92,14 +108,14 @@ def method_figures(summary: Summary) -> Iterator[Captioned]:
     """Draw what one isolation method did with its first seed."""
     result = summary.first
     names, records = result.experiences, task_details.unpack_records(result)
-    if result.tasks:
+    if any(any(task.get("owned", ())) for task in result.tasks):
         yield Captioned(
             "capacity",
             "The share of each shared layer that each experience owns. A layer's "
             "number of weights is in brackets.",
             plots.plot_capacity(task_details.unpack_usage(result), names),
         )
-    if any(record.keep_ratios for record in records):
+    if any(any(record.keep_ratios) for record in records):
         yield Captioned(
             "keep-ratios",
             "The share of each layer that the experience in training sees after each "
@@ -121,7 +137,7 @@ def method_figures(summary: Summary) -> Iterator[Captioned]:
             "probes",
             "The search for a pruning rate. Each probe prunes a copy, retrains it "
             "briefly and scores it on held-out training data.",
-            plots.plot_probes(records, names),
+            plots.plot_probes(records, names, metric=result.metric),
         )
     if any(record.votes for record in records):
         yield Captioned(
@@ -156,7 +172,9 @@ def sweep_figures(summaries: Sequence[Summary]) -> Iterator[Captioned]:
                 lines.setdefault(key, []).append((value, summary))
     for (option, *where), points in lines.items():
         measures = {
-            label: [factor * np.array(_each_seed(s, measure)) for _, s in points]
+            label.format(points[0][1].first.metric): [
+                factor * np.array(_each_seed(s, measure)) for _, s in points
+            ]
             for measure, (label, factor) in _SWEPT.items()
             if all(s[measure] for _, s in points)
             and (measure == "acc" or any(_mean(s, measure) for _, s in points))

@@ -62,6 +62,7 @@ def write_report(
     html = environment.get_template("report.html").render(
         title=sections[0]["title"] if len(sections) == 1 else "Results",
         sections=sections,
+        metrics=sorted({run.result.metric for run in runs} - {"accuracy"}),
         files={name: text for name, text in files.items() if text},
         provenance=_provenance(runs),
     )
@@ -172,7 +173,7 @@ def _set_ups(summaries: Sequence[Summary]) -> tables.Table:
     differing = {
         key
         for key in Settings.model_fields
-        if len({getattr(cell.settings, key) for cell in cells}) > 1
+        if len({repr(getattr(cell.settings, key)) for cell in cells}) > 1
     }
     rows = []
     for summary, cell in zip(summaries, cells, strict=True):
@@ -185,7 +186,8 @@ def _set_ups(summaries: Sequence[Summary]) -> tables.Table:
         described = describe_point({**own, "model": cell.model.options}).strip(", ")
         if described or tried or cell.method.name != summary.group.method:
             rows.append([summary.group.method, cell.method.name, described, tried])
-    header = ["label", "method", "options", "validation ACC (%) of each candidate"]
+    score = tables.score_name(summaries[0])
+    header = ["label", "method", "options", f"validation {score} (%) of each candidate"]
     return tables.Table("Options", header, rows)
 
 

@@ -25,6 +25,7 @@ def runs_csv(runs: Iterable[Run]) -> str:
         labels = run.group.model_dump(include={"method", "stream", "model"})
         row = {key: labels[key] for key in ("method", "stream", "model")}
         row |= {"seed": cell.seed, **{m: getattr(run.result, m) for m in MEASURES}}
+        row["metric"] = run.result.metric
         row |= {"study": run.study, **cell.settings.model_dump(), "cell": cell.key}
         row["options"] = json.dumps(cell.method.options) if cell.method.options else ""
         rows.setdefault((cell.key, *labels.values()), row)
@@ -39,7 +40,7 @@ def summary_csv(summaries: Iterable[Summary]) -> str:
         for measure in MEASURES:
             mean, sd = summary[measure] or (None, None)
             row |= {f"{measure}_mean": mean, f"{measure}_sd": sd}
-        rows.append(row)
+        rows.append(row | {"metric": summary.first.metric})
     return _csv(rows)
 
 

@@ -47,10 +47,11 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    "²": "$^2$",
     "†": r"$^\dagger$",
     "\N{MINUS SIGN}": "$-$",
 }
-_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*"})
+_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*", "²": "2"})
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,7 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
     ]
     rows = [[_name(s), *(_entry(s, measure) for measure in shown)] for s in summaries]
     header = ["method", *(_COLUMNS[measure][0] for measure in shown)]
+    header[1] = header[1].replace("ACC", score_name(summaries[0]))
     counts = {len(s.results) for s in summaries}
     notes = []
     if len(counts) > 1:
@@ -194,7 +196,8 @@ def experience_table(summaries: Sequence[Summary]) -> Table:
         finals = (result.matrix[-1] for result in summary.results.values())
         columns = zip(*finals, strict=True)
         rows.append([_name(summary), *(plus_minus(spread(c)) for c in columns)])
-    title = f"{_title(summaries[0])}: final accuracy (%) on each experience"
+    metric = summaries[0].first.metric
+    title = f"{_title(summaries[0])}: final {metric} (%) on each experience"
     return Table(title, ["method", *names], rows)
 
 
@@ -212,8 +215,14 @@ def difference_table(differences: Sequence[Difference]) -> Table:
     ]
     header = ["method", "mean", "95% interval", *(f"seed {seed}" for seed in seeds)]
     first = differences[0]
-    title = f"{_title(first.summary)}: ACC minus that of {first.reference}"
+    score = score_name(first.summary)
+    title = f"{_title(first.summary)}: {score} minus that of {first.reference}"
     return Table(title, header, rows, "Student's t, not corrected for multiple tests.")
+
+
+def score_name(summary: Summary) -> str:
+    """The heading of the final score, averaged over experiences."""
+    return summary.first.metric.replace("accuracy", "ACC")
 
 
 def _title(summary: Summary) -> str:

@@ -33,6 +33,7 @@ from avalanche_isolation.experiments.running.stock_strategies import (
     stock_name,
 )
 from avalanche_isolation.models import Backbone
+from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
 
@@ -44,7 +45,7 @@ _STEPPING = {"precision", "accumulate", "channels_last"}
 _FROM_RUNNER = {
     *("model", "optimizer", "criterion", "train_epochs", "train_mb_size"),
     *("eval_mb_size", "device", "plugins", "evaluator", "eval_every", "peval_mode"),
-    *_STEPPING,
+    *("objective", *_STEPPING),
 }
 
 
@@ -240,8 +241,13 @@ def _method_options(
         if not known.keys() & {name, "**"}
     )
     options |= stepping
+    if (objective := benchmark.info.objective) != "classification":
+        if not known.keys() & {"objective", "**"}:
+            reason = f"this method takes none, so it cannot train for {objective}"
+            raise refusal("objective", reason, "choose another method, such as naive")
+        options["objective"] = objective
     if "criterion" in required:
-        options["criterion"] = nn.CrossEntropyLoss()
+        options["criterion"] = as_objective(objective).criterion()
     if entry.policy and policy:
         given = {key: options.pop(key) for key in for_policy if key in options}
         options[entry.policy[0]] = policy(**given)

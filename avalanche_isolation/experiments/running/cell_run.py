@@ -30,6 +30,7 @@ from avalanche_isolation.experiments.running.digests import check_unchanged
 from avalanche_isolation.experiments.running.progress import note_progress, scratch_path
 from avalanche_isolation.experiments.running.scoring import Examiner, check_finite
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.subnets.objectives import as_objective
 
 _LIBRARIES = ("avalanche_isolation", "avalanche-lib", "torch", "torchvision", "numpy")
 
@@ -117,8 +118,9 @@ class _Session(SupervisedPlugin):
         )
         self.stream = benchmark.train_stream
         on_test = cell.settings.evaluate_on == "test"
+        objective = as_objective(benchmark.info.objective)
         self.examiner = Examiner(
-            benchmark.test_stream if on_test else benchmark.valid_stream
+            benchmark.test_stream if on_test else benchmark.valid_stream, objective
         )
         _seed(cell.seed, 0)
         self.strategy = building.build_strategy(
@@ -137,6 +139,7 @@ class _Session(SupervisedPlugin):
                 scenario=benchmark.info.scenario,
                 experiences=_storable(list(benchmark.info.names)),
                 sources=_storable(list(map(_describe, benchmark.info.sources))),
+                metric=objective.metric,
                 told_experience=told,
             )
             for measured in yielded_cells(cell, site)

@@ -70,6 +70,16 @@ def plan_study(protocol: Protocol, site: building.Site) -> list[Plan]:
     return plans
 
 
+def _check_output(name: str, output: Any, objective: str) -> None:
+    by_pixel = batches.main_output(output).dim() > 2
+    if objective == "segmentation" and not by_pixel:
+        reason = "it gives one answer for an image, and segmentation needs one a pixel"
+        raise refusal(name, reason, "choose unet")
+    if objective != "segmentation" and name == "unet":
+        reason = f"it gives an answer for each pixel, which does not suit {objective}"
+        raise refusal(name, reason, "choose another model")
+
+
 class _Planner:
     def __init__(self, protocol: Protocol, site: building.Site):
         self.protocol, self.site = protocol, site
@@ -131,24 +141,21 @@ class _Planner:
         if key not in self._benchmarks:
             self._benchmarks[key] = None
             with self._collect(f"streams: {stream.family}"):
-                benchmark = building.build_benchmark(
+                self._benchmarks[key] = building.build_benchmark(
                     cell.stream, cell.settings, cell.seed, self.site, cell.model
                 )
-                if benchmark.info.objective != "classification":
-                    reason = "a study scores only classification"
-                    raise refusal("objective", reason, "train this stream in Python")
-                self._benchmarks[key] = benchmark
         return self._benchmarks[key]
 
     def _network_runs(self, model: Variant, cell: Cell, benchmark: Any) -> bool:
         shape = tuple(benchmark.info.input_shape)
-        key = digest([cell.model.model_dump(), shape])
+        objective = benchmark.info.objective
+        key = digest([cell.model.model_dump(), shape, objective])
         if key not in self._networks:
             self._networks[key] = False
             with self._collect(f"models: {model.family}"), torch.no_grad():
                 network = building.build_network(cell.model, benchmark, self.site)
                 x = benchmark.train_stream[0].dataset.eval().direct.batch([0, 0])[0]
-                batches.call(network.eval(), x)
+                _check_output(model.name, batches.call(network.eval(), x), objective)
                 self._networks[key] = True
         return self._networks[key]
 

@@ -12,7 +12,7 @@ from avalanche.training.templates import SupervisedTemplate
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.experiments.results import Accuracies
-from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets import Objective, batches
 
 _REMEDY = "lower lr, or the weight of the method's penalty"
 
@@ -30,12 +30,12 @@ def check_finite(model: torch.nn.Module, experience: int) -> None:
 class Examiner(SupervisedPlugin):
     """Scores a strategy and counts its routes, on a test or validation stream."""
 
-    def __init__(self, stream: Any):
+    def __init__(self, stream: Any, objective: Objective):
         super().__init__()
-        self._stream = list(stream)
+        self._stream, self._objective = list(stream), objective
         self._batch_statistics = False
         self._norms: list[Any] = []
-        self._tally = Tally()
+        self._tally = Tally(objective)
         self._routes: torch.Tensor | None = None
         self._told: tuple[int, Tally] | None = None
         self.routing: list[list[int]] = []
@@ -50,7 +50,7 @@ class Examiner(SupervisedPlugin):
         route: bool = False,
         tell_task: bool = False,
     ) -> Accuracies:
-        """Return a row of accuracies in percent, ``None`` outside ``columns``.
+        """Return a row of scores in percent, ``None`` outside ``columns``.
 
         :param batch_statistics: Normalise each batch, of the size used in training,
             by its own statistics.
@@ -67,9 +67,9 @@ class Examiner(SupervisedPlugin):
         if batch_statistics:
             strategy.eval_mb_size = strategy.train_mb_size
         for column in columns:
-            self._tally = Tally()
+            self._tally = Tally(self._objective)
             self._routes = torch.zeros(count, dtype=torch.long) if route else None
-            self._told = (column, Tally()) if tell_task else None
+            self._told = (column, Tally(self._objective)) if tell_task else None
             with torch.random.fork_rng(devices=[]):  # Loaders draw a seed.
                 strategy.eval(self._stream[column])
             if not self._tally.finite:
