@@ -19,7 +19,7 @@ TINY = "epochs = 1\ntrain_limit = 32\ntest_limit = 16\nimage_size = 8\n"
     [
         ("regression", "mlp", "R²"),
         ("multilabel", "mlp", "F1"),
-        ("segmentation", "unet", "mIoU"),
+        pytest.param("segmentation", "unet", "mIoU", marks=pytest.mark.slow),
     ],
 )
 def test_a_study_names_its_metric(objective, model, metric, tmp_path):

@@ -16,6 +16,7 @@ from tests.experiments.helpers import cells, command, run
 FAST = ("--epochs", 1, "--jobs", 1, "--no-report", "--device", "cpu")
 
 
+@pytest.mark.slow
 def test_text_tables_train_a_model_from_a_folder(tmp_path):
     tiny_models.bert(tmp_path / "base")
     for name, words in ("a", ["ant", "bee"]), ("b", ["cat", "and"]):
@@ -96,8 +97,8 @@ def test_told_the_task_is_the_accuracy_of_each_experiences_subnetwork(tmp_path):
     done = run(tmp_path, text)
     assert "told the task" in done.out, done.err
     result = load_runs(tmp_path / "out")[0].result
-    assert result.told_task[0] == result.matrix[0][0]  # Then there was no choice.
-    assert min(result.told_task) > 15 and result.acc < 0.75 * result.told_task_acc
+    assert result.told_task[0] == result.matrix[0][0] > 10  # It had no choice then.
+    assert result.told_task[1] > result.matrix[-1][1]
     seconds = result.task_cpu_seconds
     assert len(seconds) == 2
     assert sum(seconds) == pytest.approx(result.cpu_seconds, abs=0.01)

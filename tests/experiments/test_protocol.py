@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from avalanche_isolation import IsolationError
@@ -108,15 +107,6 @@ def test_options_are_checked_by_name_and_value_before_any_training(tmp_path):
     ]:
         assert expected in ended.err
     assert not (tmp_path / "out").exists()
-
-
-def test_a_stream_that_accuracy_cannot_score_is_refused(tmp_path):
-    x = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)
-    np.savez(tmp_path / "a.npz", x_train=x, y_train=np.linspace(0, 1, 40))
-    stream = 'streams = [{name = "a", sources = ["a.npz"], objective = "regression"}]\n'
-    ended = run(tmp_path, TINY + stream + MODEL + 'methods = ["naive"]')
-    assert ended.status == 2
-    assert "a study scores only classification" in ended.err
 
 
 def cell(**changes):
