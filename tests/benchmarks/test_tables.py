@@ -21,6 +21,8 @@ SAVED = {
     "spaces.csv": " Sentence , Class\n"
     + BODY.replace(",1", ", 1").replace(" ", "\u00a0"),
     "decimals.csv": CLEAN.replace(",2", ",2.0"),
+    "exponents.csv": CLEAN.replace(",2", ",2.00E+00").replace("7,1", "7,1E+00"),
+    "wide digits.csv": CLEAN.replace(",2", ",\N{FULLWIDTH DIGIT TWO}"),
     "joined.csv": CLEAN.replace("NA,", "text,label\nNA,"),
     "one usual name.csv": f"complaint,category\n{BODY}",
     "numbered.csv": "".join(
@@ -63,9 +65,20 @@ def test_named_columns_win_and_a_guess_among_several_is_reported(tmp_path):
         read(tmp_path / "a.csv", content, "subjet")
 
 
-def test_labels_that_differ_in_case_are_reported(tmp_path):
-    source = read(tmp_path / "a.csv", "text,label\na,Spam\nb,spam\nc,ham\n")
-    assert source.notes[0].endswith("'Spam', 'spam'")
+@pytest.mark.parametrize(
+    "slip", ["Spam", "spam.", "\N{FULLWIDTH LATIN SMALL LETTER S}pam"]
+)
+def test_labels_that_differ_by_a_slip_are_reported(tmp_path, slip):
+    source = read(tmp_path / "a.csv", f"text,label\na,{slip}\nb,spam\nc,ham\n")
+    assert repr(slip) in source.notes[0] and "'ham'" not in source.notes[0]
+
+
+def test_json_that_is_no_text_or_number_is_no_label(tmp_path):
+    labels = ["12345678901234567891", "Infinity", "[1]", "null", "true"]
+    lines = "\n\n".join(f'{{"text": "a", "label": {label}}}' for label in labels)
+    source = read(tmp_path / "a.jsonl", lines)
+    assert source.train.samples() == [("a", labels[0]), ("a", "True")]
+    assert [place[-5:] for place in source.unreadable] == ["row 3", "row 5", "row 7"]
 
 
 def test_incomplete_rows_are_named_by_their_number(tmp_path):
@@ -90,7 +103,10 @@ def test_incomplete_rows_are_named_by_their_number(tmp_path):
         ("a.csv", 'text,label\n"open,1\nnext,2\n', "put quotation marks"),
         ("a.jsonl", "", "is empty"),
         ("a.csv", "text\nhello\n", "no row with two columns"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "one object on each line"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2.*on each line"),
+        ("a.jsonl", '[{"text": "a", "label": 1}]', "line 1.*is no object"),
+        ("a.csv", "text,label\n", "no row below its header"),
+        ("a.csv", "text,label\n,a\n,b\n", "column 'text' is empty"),
     ],
 )
 def test_an_unclear_table_is_refused_with_the_remedy(tmp_path, name, content, message):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 import re
 from pathlib import Path
 
@@ -37,18 +38,26 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def _json_lines(path: Path, text: str) -> pd.DataFrame:
-    try:
-        table = pd.read_json(
-            io.StringIO(text), lines=True, dtype=False, convert_dates=False
-        )
-    except (ValueError, TypeError, AttributeError) as error:
-        remedy = 'write one object on each line, such as {"text": "...", "label": "a"}'
-        raise refusal(str(path), f"is not JSON Lines ({error})", remedy) from error
-    table.index, table.columns = table.index + 1, table.columns.astype(str)
+    rows = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            # Numbers stay as they are written. NaN and Infinity count as missing.
+            row = json.loads(
+                line.strip() or "{}",
+                parse_int=str,
+                parse_float=str,
+                parse_constant=lambda _: None,
+            )
+            rows[number] = dict(row.items())
+        except (ValueError, AttributeError, RecursionError) as error:
+            reason = f"is not JSON Lines: line {number}, {line!r:.40}, is no object"
+            remedy = (
+                'write one object on each line, such as {"text": "...", "label": "a"}'
+            )
+            raise refusal(str(path), reason, remedy) from error
+    table = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
     # A list or an object is neither a text nor a label, and counts as missing.
-    return table.map(
-        lambda cell: "" if isinstance(cell, list | dict) or pd.isna(cell) else cell
-    ).map(lambda cell: str(cell).strip())
+    return table.map(lambda cell: str(cell) if isinstance(cell, str | bool) else "")
 
 
 def _delimited(path: Path, text: str) -> pd.DataFrame:

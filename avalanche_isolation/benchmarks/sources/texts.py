@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +79,12 @@ def open_texts(
             else:
                 parts[-1].append((text, label))
     classes = sorted_classes(label for part in parts for _, label in part)
-    spellings = Counter(label.casefold() for label in classes)
-    if alike := [label for label in classes if spellings[label.casefold()] > 1]:
-        notes.append(f"labels that differ only in case are kept apart: {listed(alike)}")
+    spellings = Counter(map(_folded, classes))
+    if alike := [label for label in classes if spellings[_folded(label)] > 1]:
+        how = "case, width or a final full stop"
+        notes.append(
+            f"labels that differ only in {how} are kept apart: {listed(alike)}"
+        )
     train, *test = (Split(part.copy, len(part)) for part in parts)
     return Source(
         name,
@@ -132,9 +137,28 @@ def _rows(
             f"the text is read from {found['text']!r} and the label from "
             f"{found['label']!r}; {listed(others)} is not used"
         )
-    # A column of whole numbers is often saved with decimals: 1.0 is the class 1.
-    labels = (re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", y) for y in table[found["label"]])
-    return zip(table.index, table[found["text"]], map(class_name, labels), strict=True)
+    if table.empty:
+        raise refusal(str(file), "has no row below its header", "save the table again")
+    for role, name in found.items():
+        if not any(table[name]):
+            remedy = f"fill it, or name another as {role}_column="
+            raise refusal(str(file), f"its column {name!r} is empty", remedy)
+    labels = map(_label, table[found["label"]])
+    return zip(table.index, table[found["text"]], labels, strict=True)
+
+
+def _label(cell: str) -> str:
+    """Undo a spreadsheet's formats of a whole number: 1.0 and 1.00E+00 are class 1."""
+    if re.fullmatch(r"-?\d([.,]\d+)?[eE][+-]\d\d", cell):
+        number = Decimal(cell.replace(",", "."))
+        cell = str(int(number)) if number == int(number) else cell
+    if whole := re.fullmatch(r"(-?\d+)([.,]0{1,2})?", cell):
+        return unicodedata.normalize("NFKC", whole[1])
+    return class_name(cell)
+
+
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _column(
