@@ -20,7 +20,6 @@ class Tally:
 
     def __init__(self, objective: Objective) -> None:
         self.samples = 0
-        self._objective = objective
         # Right answers are counted as integers, so that an accuracy is exact.
         self._meter = None if type(objective) is Classification else objective.meter()
         self._right: Tensor | int = 0
@@ -30,7 +29,7 @@ class Tally:
         """Count one batch."""
         if self._meter is None:
             best, answers = outputs.max(1)
-            right = answers == self._objective.classes(targets)
+            right = answers == Classification().classes(targets)
             self._right, usable = self._right + right.sum(), best.isfinite()
         else:  # A mixed batch may be padded with NaN.
             self._meter.update(outputs, targets)

@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -90,7 +90,7 @@ class Backbone:
         if explicit or folder.is_absolute() or os.path.exists(folder):
             remedy = "give the folder that holds the model's config.json"
             raise refusal(os.fspath(name), "is not a folder", remedy)
-        return _open_published(name, revision, trust_remote_code)
+        return _open_published(os.fspath(name), revision, trust_remote_code)
 
     def classifier(
         self, num_classes: int, image_size: int | tuple[int, int] | None = None
@@ -260,7 +260,8 @@ def _with_processor(backbone: Backbone) -> Backbone:
         crop = height < 384
         fraction = rule["crop_pct"] if crop else 1.0
     white = 255 * rule["rescale_factor"] if rule.get("do_rescale") else 255
-    mean, std = (0.0,) * 3, (1.0,) * 3
+    mean: Sequence[float] = (0.0,) * 3
+    std: Sequence[float] = (1.0,) * 3
     if rule.get("do_normalize"):
         mean, std = (
             value if isinstance(value, list | tuple) else (value,) * 3
