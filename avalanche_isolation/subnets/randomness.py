@@ -61,9 +61,8 @@ def derive(*keys: int | str) -> int:
     return zlib.crc32(repr(keys).encode())
 
 
-@contextmanager
-def seeded(*keys: int | str) -> Iterator[None]:
-    """Run the block on streams derived from ``keys``, then restore the user's."""
+def reseed(*keys: int | str) -> dict[str, Any]:
+    """Derive every stream from ``keys``, and return the state that they had."""
     state, seed = random_state(), derive(*keys)
     torch.default_generator.manual_seed(seed)
     for name, module in _accelerators().items():
@@ -71,6 +70,13 @@ def seeded(*keys: int | str) -> Iterator[None]:
             (getattr(module, "manual_seed_all", None) or module.manual_seed)(seed)
     np.random.seed(seed)
     random.seed(seed)
+    return state
+
+
+@contextmanager
+def seeded(*keys: int | str) -> Iterator[None]:
+    """Run the block on streams derived from ``keys``, then restore the user's."""
+    state = reseed(*keys)
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from avalanche_isolation.subnets.devices import full_precision
 
 _KINDS: dict[str, type[TaskWeights]] = {}
 _PIECE = 2**17
+_SKIP = 255  # In a list of gaps: this many entries pass, and the gap goes on.
 
 
 def pack_bits(mask: Tensor) -> Tensor:
@@ -46,6 +48,27 @@ def apply_bits(values: Tensor, bits: Tensor, out: Tensor | None = None) -> Tenso
         mask = np.unpackbits(bits.numpy()[start // 8 :], count=len(target[span]))
         np.multiply(source[span], mask, out=target[span])
     return out
+
+
+def pack_zeros(mask: Tensor) -> Tensor:
+    """Store where ``mask`` is 0, in close to its entropy: Huffman-coded gaps."""
+    places = np.flatnonzero((mask == 0).flatten().cpu().numpy())
+    skips, rests = np.divmod(np.diff(places, prepend=-1) - 1, _SKIP)
+    codes = np.full(len(places) + skips.sum(), _SKIP, np.uint8)
+    codes[np.cumsum(skips + 1) - 1] = rests
+    coder = zlib.compressobj(memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    data = coder.compress(codes.tobytes()) + coder.flush()
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def unpack_zeros(data: Tensor, like: Tensor) -> Tensor:
+    """Undo :func:`pack_zeros`, with the shape, type and device of ``like``."""
+    codes = np.frombuffer(zlib.decompress(data.numpy().data), np.uint8)
+    ends = codes != _SKIP
+    places = np.cumsum(codes.astype(np.int64) + ends)[ends] - 1
+    mask = like.new_ones(like.numel())
+    mask.index_fill_(0, torch.from_numpy(places).to(like.device), 0)
+    return mask.view(like.shape)
 
 
 class TaskWeights:
@@ -88,7 +111,11 @@ class TaskWeights:
 
 @dataclass(frozen=True)
 class Mask(TaskWeights, kind="mask"):
-    """The frozen weights where ``bits`` is 1. It is stored in one bit a weight."""
+    """The frozen weights where ``bits`` is 1.
+
+    It is stored compressed: in about a byte for each hidden weight where those are
+    few, and in a bit a weight at most.
+    """
 
     bits: Tensor
 
@@ -96,11 +123,11 @@ class Mask(TaskWeights, kind="mask"):
         return shared * self.bits
 
     def pack(self) -> dict[str, Any]:
-        return {"bits": pack_bits(self.bits != 0)}
+        return {"zeros": pack_zeros(self.bits)}
 
     @classmethod
     def unpack(cls, stored: Mapping[str, Any], shared: Tensor) -> TaskWeights:
-        return cls(unpack_bits(stored["bits"], shared))
+        return cls(unpack_zeros(stored["zeros"], shared))
 
 
 @dataclass(frozen=True)

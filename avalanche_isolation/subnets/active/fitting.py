@@ -28,6 +28,7 @@ class TrainingSetup:
     """What a trial takes from the user's set-up.
 
     :param train: One shuffled epoch, with the training transforms.
+    :param plain: The same samples without augmentation.
     :param held_out: Training samples that the task does not train on at present.
     :param samples: The number of samples in the experience.
     :param steps: The number of optimizer steps in an epoch.
@@ -36,6 +37,7 @@ class TrainingSetup:
     """
 
     train: Batches
+    plain: Batches
     held_out: Batches | None
     samples: int
     steps: int

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,13 @@ class Step:
     :param progress: The share of the time before pruning that has passed.
     :param lr: The present learning rate of the user's first parameter group.
     :param error: Gives 1 minus the objective's score on the batch.
+    :param loss: Gives the batch's loss.
     """
 
     progress: float
     lr: float
     error: Callable[[], Tensor]
+    loss: Callable[[], Tensor] = field(default=lambda: torch.ones(()))
 
 
 class Gate(nn.Module):
@@ -35,10 +37,12 @@ class Gate(nn.Module):
 
     :ivar lr_factor: If set, ``optimizer`` gets this multiple of the user's learning
         rate at every step.
+    :ivar done: Set it to end the task's training before the next epoch.
     """
 
     optimizer: torch.optim.Optimizer | None = None
     lr_factor: float | None = None
+    done = False
 
     def start(self, layers: Mapping[str, Layer]) -> None:
         """Prepare the task's layers before its first step."""

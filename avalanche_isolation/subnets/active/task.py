@@ -28,7 +28,7 @@ from avalanche_isolation.subnets.modules import (
 )
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store.copies import private_state
-from avalanche_isolation.subnets.store.tasks import Subnetwork, TaskStore
+from avalanche_isolation.subnets.store.tasks import Subnetwork, TaskStore, compact
 from avalanche_isolation.subnets.weights import compose, pack_bits
 
 # A sparse layer's outputs vary far less than a norm's running statistics assume at the
@@ -84,8 +84,11 @@ class ActiveTask:
                 for name, tensor in private_state(store, min(store.subnetworks)).items()
                 if store.sharing.head or not head.holds(name)
             }
+        elif store.sharing.norms:
+            names = (name for name in store.layout.private if not head.holds(name))
+            self._fixed = {name: store.initial[name].clone() for name in names}
         width = head.width_for(self.classes)
-        with seeded(store.seed, self.index, "head"):
+        with seeded(*store.next_seed, "head"):
             head.resize(self.module, width, store.initial)
         if width != head.width:
             state = {name: t for name, t in state.items() if name not in head.axes}
@@ -202,7 +205,7 @@ class ActiveTask:
                 head.holds(name) or not torch.equal(tensors[name], store.initial[name])
             ):
                 state[name] = head.stored(name, tensors[name], self.classes)
-        return {name: tensor.detach().clone() for name, tensor in state.items()}
+        return {name: compact(t, store.sharing) for name, t in state.items()}
 
     @torch.no_grad()
     def finished(

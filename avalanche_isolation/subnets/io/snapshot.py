@@ -21,6 +21,7 @@ from avalanche_isolation.subnets.store.tasks import (
     Sharing,
     Subnetwork,
     TaskStore,
+    compact,
     skeleton_of,
 )
 from avalanche_isolation.subnets.store.usage import Usage, retained_masks
@@ -29,7 +30,8 @@ from avalanche_isolation.subnets.weights import Change, unpack_bits
 _MOST_DIFFERENCES = 5
 
 
-def _subnetwork_tree(subnetwork: Subnetwork) -> dict[str, Any]:
+def subnetwork_tree(subnetwork: Subnetwork) -> dict[str, Any]:
+    """What one task left, as plain data and tensors."""
     changes = {
         name: [{"kind": change.kind.kind, "stored": change.stored} for change in chain]
         for name, chain in subnetwork.changes.items()
@@ -59,7 +61,7 @@ def store_tree(store: TaskStore, free_weights: bool = True) -> dict[str, Any]:
         "spreads": store.ledger.spreads,
         "initial": store.initial,
         "seed": store.seed,
-        "subnetworks": {i: _subnetwork_tree(s) for i, s in store.subnetworks.items()},
+        "subnetworks": {i: subnetwork_tree(s) for i, s in store.subnetworks.items()},
         "retained": retained_masks(store),
         "next_id": store.next_id,
         "preprocessing": store.preprocessing,
@@ -121,6 +123,25 @@ def _ledger(tree: Mapping[str, Any], given: Mapping[str, Tensor]) -> Ledger:
     return ledger.release(redrawn, tree["seed"], tree["next_id"], -1)
 
 
+def subnetwork_from_tree(
+    saved: Mapping[str, Any], given: Mapping[str, Tensor], sharing: Sharing, place: str
+) -> Subnetwork:
+    """Undo :func:`subnetwork_tree`, for a network whose tensors are ``given``."""
+    rebuilt = {
+        "route": _on_cpu(saved["route"]),
+        "masks": _on_cpu(saved["masks"]),
+        "private": {
+            name: compact(_like(tensor, given[name]), sharing)
+            for name, tensor in saved["private"].items()
+        },
+        "changes": {
+            name: tuple(Change.named(**change, place=place) for change in chain)
+            for name, chain in saved["changes"].items()
+        },
+    }
+    return Subnetwork(**{**saved, **rebuilt})
+
+
 def store_from_tree(
     tree: Mapping[str, Any], module: nn.Module, place: str
 ) -> TaskStore:
@@ -135,30 +156,20 @@ def store_from_tree(
         head = replace(head, width=len(module.get_parameter(f"{head.paths[0]}.weight")))
     layout = Layout(**parts | {"head": head, "calling": Calling(**parts["calling"])})
 
-    def each(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: _like(tensor, given[name]) for name, tensor in saved.items()}
-
-    subnetworks = {}
-    for index, saved in tree["subnetworks"].items():
-        rebuilt = {
-            "route": _on_cpu(saved["route"]),
-            "masks": _on_cpu(saved["masks"]),
-            "private": each(saved["private"]),
-            "changes": {
-                name: tuple(Change.named(**change, place=place) for change in chain)
-                for name, chain in saved["changes"].items()
-            },
-        }
-        subnetworks[index] = Subnetwork(**saved | rebuilt)
+    sharing = Sharing(**tree["sharing"])
+    subnetworks = {
+        index: subnetwork_from_tree(saved, given, sharing, place)
+        for index, saved in tree["subnetworks"].items()
+    }
     skeleton = skeleton_of(module)
     for name, parameter in skeleton.named_parameters():
         parameter.requires_grad_(name not in layout.frozen)
     return TaskStore(
         layout,
-        Sharing(**tree["sharing"]),
+        sharing,
         skeleton,
         _ledger(tree, given),
-        each(tree["initial"]),
+        {name: _like(t, given[name]) for name, t in tree["initial"].items()},
         tree["seed"],
         subnetworks,
         tree["next_id"],

@@ -60,7 +60,8 @@ def private_state(store: TaskStore, index: int | None) -> dict[str, Tensor]:
         for name in state:
             source = own if name in own.private else body
             if name in source.private:
-                state[name] = head.restored(name, source.private[name], own.classes)
+                tensor = source.private[name].to(state[name].dtype)
+                state[name] = head.restored(name, tensor, own.classes)
     return state
 
 

@@ -30,12 +30,14 @@ class Sharing:
     :param batch_statistics: Norms use each batch's statistics, in evaluation too.
     :param base: No shared weight is ever trained. Every task sees them all, and has
         only its own changes to them.
+    :param norms: Norms, biases and all else outside the head stay as they began.
     """
 
     one_view: bool = False
     head: bool = False
     batch_statistics: bool = False
     base: bool = False
+    norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,15 @@ class TaskStore:
             {n: tensors[n].detach().clone() for n in layout.private + layout.frozen},
             seed,
         )
+
+    @property
+    def next_seed(self) -> tuple[int, int]:
+        """What the next task's random streams derive from.
+
+        On a frozen base its place in the stream is left out, so that the order of the
+        tasks changes nothing.
+        """
+        return self.seed, 0 if self.sharing.base else self.next_id
 
     @property
     def used(self) -> int:
@@ -172,6 +183,13 @@ class TaskStore:
         }
         ledger = replace(self.ledger, values=values, owners=each(self.ledger.owners))
         return replace(self, ledger=ledger, initial=initial, subnetworks=subnetworks)
+
+
+def compact(tensor: Tensor, sharing: Sharing) -> Tensor:
+    """A copy of a private tensor; on a frozen base, in half precision if that is exact."""
+    tensor = tensor.detach()
+    exact = sharing.base and tensor.is_floating_point() and (tensor.half() == tensor).all()
+    return tensor.to(torch.float16 if exact else tensor.dtype, copy=True)
 
 
 def skeleton_of(module: nn.Module) -> nn.Module:

@@ -127,7 +127,7 @@ class EpochDriver:
         """Take a tenth of the strategy's data away, if a policy asks for that."""
         strategy, store = self.strategy, self.dispatcher.store
         classes = self.classes if self.has_classes else None
-        with seeded(store.seed, store.next_id, "held out"):
+        with seeded(*store.next_seed, "held out"):
             self.split = Split(
                 strategy.adapted_dataset, strategy.experience, classes, self.holds_out
             )
@@ -148,6 +148,7 @@ class EpochDriver:
         )
         setup = TrainingSetup(
             train=train,
+            plain=self._plain_samples(split.subset(split.own_rest)),
             held_out=self._plain_samples(split.subset(split.held_out))
             if split.held_out
             else None,
@@ -172,12 +173,18 @@ class EpochDriver:
         self.trainer.start()
         other_plugins.restart_early_stopping(strategy, task.label)
 
+    def _prune(self, trainer: TaskTrainer) -> None:
+        plain = self._plain_samples(self.strategy.experience.dataset)
+        trainer.prune(*self._training_samples(self.split.own), plain)
+
     def start_epoch(self) -> None:
         """Once the base epochs are over, prune, and hand the others all the data."""
         strategy, split, trainer = self.strategy, self.split, self.trainer
         due = strategy.clock.train_exp_epochs == self.base_epochs
+        if trainer is not None and trainer.done:
+            strategy.stop_training()
         if trainer is not None and due and not strategy._stop_training:
-            trainer.prune(*self._training_samples(split.own))
+            self._prune(trainer)
             if len(split.rest) < len(split.whole):
                 split.training = list(range(len(split.whole)))
                 other_plugins.train_on(strategy, split.whole, self.arguments)
@@ -205,11 +212,8 @@ class EpochDriver:
         # No later step needs these three dense copies, and the peak is still to come.
         strategy.optimizer.state.clear()
         trainer.task.module.zero_grad()
-        if (
-            not trainer.pruned
-        ):  # Training stopped early, or has no epochs after pruning.
-            trainer.prune(*self._training_samples(self.split.own))
+        if not trainer.pruned:  # It stopped early, or has no epochs after pruning.
+            self._prune(trainer)
             if trainer.retrains:
                 trainer.retrain(self.epochs_after or strategy.train_epochs / 3)
-        plain = self._plain_samples(strategy.experience.dataset)
-        trainer.finish(plain, self.class_names, self.preprocessing)
+        trainer.finish(self.class_names, self.preprocessing)

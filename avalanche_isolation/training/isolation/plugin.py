@@ -17,7 +17,7 @@ from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.models.dispatch import Context, Dispatcher
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.randomness import random_state, set_random_state
+from avalanche_isolation.subnets.randomness import random_state, reseed, set_random_state
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training.isolation import checks, other_plugins, stock_metrics
 from avalanche_isolation.training.isolation.criterion import TaskCriterion
@@ -107,6 +107,8 @@ class IsolationPlugin(SupervisedPlugin):
             self._frozen_count = strategy.clock.train_exp_counter + 1
         elif self._undo is not None:
             self._set_state(strategy, self._undo)
+        if self._undo is not None and self.allocation.sharing.base:
+            set_random_state(self._undo["random"])
         self._driver = self._undo = None
         strategy.model.started()
         dispatcher.rest()
@@ -147,6 +149,8 @@ class IsolationPlugin(SupervisedPlugin):
             strategy, policies, self.budget, self.post_prune_epochs, kwargs
         )
         self._undo = self._state(strategy)
+        if self.allocation.sharing.base:  # Shuffling must not depend on earlier tasks.
+            reseed(*self._driver.dispatcher.store.next_seed, "training")
         self._note_groups(strategy)
 
     def after_train_dataset_adaptation(

@@ -82,7 +82,7 @@ class TaskTrainer:
 
     @contextmanager
     def _trial(self, *purpose: int | str) -> Iterator[Trial]:
-        with seeded(self.task.store.seed, self.task.index, *purpose):
+        with seeded(*self.task.store.next_seed, *purpose):
             yield Trial(self.task, self.setup)
 
     def start(self) -> None:
@@ -109,12 +109,15 @@ class TaskTrainer:
                 if (gate := policy.gate(trial)) is not None:
                     with torch.no_grad():
                         gate.start(layers)
-                    freezing.packed_changes(
-                        gate, layers
-                    )  # Or it would fail at the end.
+                    freezing.packed_changes(gate, layers)  # Fail now, not at the end.
                     task.gates = nn.ModuleList([*task.gates, gate])
         self.ranks.align(task.gates.parameters())
         release_freed_memory()
+
+    @property
+    def done(self) -> bool:
+        """Whether a gate has ended the training."""
+        return any(self.ranks.agreed(gate.done) for gate in self.task.gates)
 
     def with_penalties(self, loss: Tensor) -> Tensor:
         """The loss with the gates' terms, ready for the backward pass."""
@@ -144,7 +147,10 @@ class TaskTrainer:
             self._check_finite([self.ranks.mean(loss)])
         self.steps += 1
         if gates := self.task.gates:
-            step = Step(progress, rates[0], lambda: self.ranks.mean(1 - score()))
+            mean = self.ranks.mean
+            step = Step(
+                progress, rates[0], lambda: mean(1 - score()), lambda: mean(loss.detach())
+            )
             with torch.no_grad():
                 self.ranks.average_gradients(gates)
                 for gate in gates if self._scale.unscale(gates) else ():
@@ -194,10 +200,11 @@ class TaskTrainer:
                 layer.set_reuse(self.ranks.agreed(layer.reuse), layer.factors)
         self.record.keep_ratios.append(task.keep_ratios())
 
-    def prune(self, train: Batches, steps: int) -> None:
+    def prune(self, train: Batches, steps: int, plain: Batches) -> None:
         """End the base phase: settle the gates, choose a rate and prune.
 
         :param train: All the task's samples, in ``steps`` steps, as none stay held out.
+        :param plain: The same without augmentation.
         """
         task, setup = self.task, self.setup
         self._check_state()
@@ -214,7 +221,8 @@ class TaskTrainer:
             free = task.store.ledger.size - task.store.ledger.owned
             kept = sum(kept_counts(task.layers).values())
             self.record.rate = max(rate, least) if rate else 1 - kept / max(free, 1)
-        setup.train, setup.steps, setup.held_out = train, steps, None
+        setup.train, setup.steps, setup.plain = train, steps, plain
+        setup.held_out = None
         self.pruned = True
 
     def retrain(self, epochs: float) -> None:
@@ -231,15 +239,11 @@ class TaskTrainer:
 
     def finish(
         self,
-        plain: Batches,
         class_names: Mapping[int, str] | None = None,
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
-        """Freeze the pruned task, if it passes every check.
-
-        :param plain: Its samples without augmentation.
-        """
-        task, router = self.task, self.dispatcher.router
+        """Freeze the pruned task, if it passes every check."""
+        task, router, plain = self.task, self.dispatcher.router, self.setup.plain
         self._check_active()
         with self._trial("calibration") as trial:
             inputs = (x for x, y in trial.batches() if len(y) > 1)
