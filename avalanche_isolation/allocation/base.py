@@ -49,12 +49,18 @@ class FrozenBase(AllocationPolicy):
     """No weight is free: the network's own weights are a base that never changes.
 
     The first task reuses them as any later one does. A task learns through its gate,
-    and through its own head, norms and biases.
+    and through its own head, norms and biases. Its random streams derive from the seed
+    that PyTorch had when the model was wrapped, and not from its place in the stream.
+
+    :param norms: Norms and biases are part of the base too.
     """
 
     retraining = 0.0
     needs_free_weights = False
     sharing = Sharing(base=True)
+
+    def __init__(self, *, norms: bool = False):
+        self.sharing = Sharing(base=True, norms=norms)
 
 
 class FixedRate(AllocationPolicy):

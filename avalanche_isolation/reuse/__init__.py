@@ -2,10 +2,12 @@
 
 from avalanche_isolation.reuse.base import RandomReuse, ReuseAll, ReuseNone, ReusePolicy
 from avalanche_isolation.reuse.gradient_vote import GradientVote
+from avalanche_isolation.reuse.grafting import Grafting
 from avalanche_isolation.reuse.learned import LearnedReuse
 
 __all__ = [
     "GradientVote",
+    "Grafting",
     "LearnedReuse",
     "RandomReuse",
     "ReuseAll",

@@ -3,21 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.devices import full_precision
+from avalanche_isolation.subnets.store.copies import build_copy, shared_weights
+from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: What a task stores: the ``kind`` of its inputs, and the router's fit as ``blocks``.
 Route = Mapping[str, Any]
 
 _CHUNK = 16  # Feature maps of this many images stay in the processor's cache.
 _OUTLIER = 1e3  # A sample this much larger than the median would ruin any variance.
+
+
+@dataclass(frozen=True)
+class Network:
+    """The user's network, as a router may read it."""
+
+    _store: TaskStore
+
+    @property
+    def structure(self) -> nn.Module:
+        """Its layers, without their numbers."""
+        return self._store.skeleton
+
+    @property
+    def size(self) -> int:
+        """The number of its shared and frozen weights."""
+        store = self._store
+        frozen = sum(store.initial[name].numel() for name in store.layout.frozen)
+        return store.ledger.size + frozen
+
+    @property
+    def is_base(self) -> bool:
+        """Whether no task ever changes its weights."""
+        return self._store.sharing.base
+
+    @property
+    def head(self) -> str | None:
+        """The path of the layer that turns its features into the output."""
+        return next(iter(self._store.layout.head.paths), None)
+
+    def base(self) -> tuple[nn.Module, batches.Calling]:
+        """A copy in evaluation mode with the base's weights, and how to call it."""
+        store = self._store
+        return build_copy(store, None, shared_weights(store, None)), store.layout.calling
+
+
+class Reading(NamedTuple):
+    """What a router makes of a batch.
+
+    :param tasks: Log scores, as samples by routes.
+    :param classes: If the router knows classes, the log score of each route's each
+        class, side by side. Their exponentials add up to those of ``tasks``.
+    """
+
+    tasks: Tensor
+    classes: Tensor | None = None
 
 
 class Router:
@@ -27,7 +77,12 @@ class Router:
     never change and must not depend on a sample's batch. Give it as ``router=``.
     """
 
-    def describe(self, x: Inputs, network: nn.Module) -> Any:
+    @property
+    def name(self) -> str:
+        """What a file calls this router, so that it is opened with the same one."""
+        return type(self).__name__
+
+    def describe(self, x: Inputs, network: Network) -> Any:
         """The kind of inputs that the first task has, as plain data."""
         return None
 
@@ -35,7 +90,7 @@ class Router:
         """Whether :meth:`features` of this kind can take the batch ``x``."""
         return True
 
-    def features(self, kind: Any) -> nn.Module:
+    def features(self, kind: Any, network: Network) -> nn.Module:
         """A module from a batch of inputs to a list of tensors, each samples by D."""
         raise NotImplementedError
 
@@ -50,18 +105,24 @@ class Router:
         """A module from features to scores, as samples by ``fits``."""
         raise NotImplementedError
 
+    def _reader(self, routes: Sequence[Route], network: Network) -> Reader:
+        features = self.features(routes[0]["kind"], network)
+        return Reader(features, self.scorer([route["blocks"] for route in routes]))
 
-def working_device(device: torch.device) -> torch.device:
+
+def working_device(device: torch.device, features: nn.Module | None = None) -> torch.device:
     """Where a router runs. MPS cannot pool an image whose size does not divide."""
-    return torch.device("cpu") if device.type == "mps" else device
+    pools = device.type == "mps" and not getattr(features, "is_network", False)
+    return torch.device("cpu") if pools else device
 
 
 @torch.no_grad()
-def features_of(features: nn.Module, x: Inputs) -> list[Tensor]:
+def features_of(features: Callable[[Inputs], list[Tensor]], x: Inputs) -> list[Tensor]:
     """Apply a router's ``features`` to a batch of any size, in full precision."""
-    device, count = working_device(batches.main_input(x).device), batches.count(x)
+    network, count = getattr(features, "is_network", False), batches.count(x)
+    device = working_device(batches.main_input(x).device, features)  # type: ignore[arg-type]
     x, size = batches.map_tensors(lambda t: t.to(device), x), max(count, 1)
-    size = _CHUNK if device.type == "cpu" else size
+    size = _CHUNK if device.type == "cpu" and not network else size
     chunks = (batches.select(x, slice(i, i + size)) for i in range(0, count or 1, size))
     with full_precision(device):
         return [torch.cat(parts) for parts in zip(*map(features, chunks), strict=True)]
@@ -73,24 +134,41 @@ def usable_rows(features: Sequence[Tensor]) -> Tensor:
     return sizes <= _OUTLIER * sizes.median().clamp(1, 1e12)
 
 
-class Scorer(nn.Module):
-    """Scores a batch of inputs under each of some routes, as samples by routes."""
+def finite_scores(scores: Tensor) -> Tensor:
+    """A route that gives no finite score for a sample never takes it."""
+    return scores.nan_to_num(-math.inf, -math.inf, -math.inf)
 
-    def __init__(self, router: Router, routes: Sequence[Route]):
+
+class Reader(nn.Module):
+    """Scores a batch of inputs under some routes.
+
+    :ivar classes: The class ids of each route, if its readings have classes.
+    """
+
+    classes: list[list[int]] | None = None
+
+    def __init__(self, features: nn.Module, scorer: nn.Module):
         super().__init__()
-        self.features = router.features(routes[0]["kind"]).eval()
-        self.scorer = router.scorer([route["blocks"] for route in routes]).eval()
+        self.features, self.scorer = features.eval(), scorer.eval()
 
-    def score(self, features: Sequence[Tensor]) -> Tensor:
-        """A route that gives no finite score for a sample never takes it."""
-        return self.scorer(features).nan_to_num(-math.inf, -math.inf, -math.inf)
+    def score(self, features: Sequence[Tensor]) -> Reading:
+        """The reading of features that are known already."""
+        return Reading(finite_scores(self.scorer(features)))
 
-    def forward(self, x: Inputs) -> Tensor:
-        return self.score(self.features(x))
+    def forward(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        return tuple(self.score(self.features(x)))  # type: ignore[return-value]
+
+    def _read(self, x: Inputs) -> Reading:
+        return self.score(features_of(self.features, x))
 
     @torch.no_grad()
-    def scores(self, x: Inputs) -> Tensor:
+    def read(self, x: Inputs) -> Reading:
         """Like ``forward``, but in full precision and without gradients."""
-        features = features_of(self.features, x)
-        with full_precision(features[0].device):
-            return self.score(features).to(batches.main_input(x).device)
+        device = batches.main_input(x).device
+        with full_precision(working_device(device, self.features)):
+            return batches.map_tensors(lambda t: t.to(device), self._read(x))
+
+    def familiarity(self, features: Sequence[Tensor]) -> Tensor:
+        """How usual each sample is for each route: 1 is typical, below 0 unknown."""
+        reason = "the model's router cannot tell unknown inputs"
+        raise refusal("familiarity", reason, "train the tasks with router=True")

@@ -1,6 +1,7 @@
 """Strategies and their plugins: one file for each method."""
 
 from avalanche_isolation.training.adaptcl import AdaptCL, AdaptCLPlugin
+from avalanche_isolation.training.graft import Graft, GraftPlugin
 from avalanche_isolation.training.grapa import GRAPA, GRAPAPlugin
 from avalanche_isolation.training.grapa_plus import GRAPAPlus, GRAPAPlusPlugin
 from avalanche_isolation.training.growbrain import GrowBrain
@@ -31,6 +32,8 @@ __all__ = [
     "GRAPAPlugin",
     "GRAPAPlus",
     "GRAPAPlusPlugin",
+    "Graft",
+    "GraftPlugin",
     "GrowBrain",
     "IsolatedPackNet",
     "IsolatingStrategy",

@@ -46,6 +46,7 @@ def _model(name: str, description: str, **defaults: Any) -> Entry:
 METHODS = {
     "grapa": _method("GRAPA", "reuse by gradient vote, pruning rate by A2C search"),
     "grapa-plus": _method("GRAPAPlus", "reuse learned per weight, within a budget"),
+    "graft": _method("Graft", "a head and a sparse mask over a pretrained base"),
     "adaptcl": _method("AdaptCL", "learned sparsity, one view for all domains"),
     "adaptcl-routed": _method("RoutedAdaptCL", "learned sparsity, a view per domain"),
     "packnet-private": _method("IsolatedPackNet", "PackNet with norms per task"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,11 @@ class Step:
     :param progress: The share of the time before pruning that has passed.
     :param lr: The present learning rate of the user's first parameter group.
     :param error: Gives 1 minus the objective's score on the batch.
-    :param loss: Gives the batch's loss.
     """
 
     progress: float
     lr: float
     error: Callable[[], Tensor]
-    loss: Callable[[], Tensor] = field(default=lambda: torch.ones(()))
 
 
 class Gate(nn.Module):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avalanche_isolation._errors import refusal
@@ -26,7 +26,7 @@ class Trial:
     """A task as it stands, for a policy to fit, score and take gradients of.
 
     Nothing done to a trial reaches the task: the first method that changes something
-    makes a copy. It uses the user's optimizer, criterion and transforms, and never
+    makes a copy. Only :attr:`head` and :attr:`head_parameters` are the task's own. It uses the user's optimizer, criterion and transforms, and never
     sees test data.
 
     :ivar record: The task's record, to which a policy may add votes and probes.
@@ -87,6 +87,28 @@ class Trial:
     def min_rate(self) -> float:
         """The lowest pruning rate that the budget allows."""
         return max(0.0, 1 - self.room / max(sum(kept_counts(self.layers).values()), 1))
+
+    @property
+    def head(self) -> nn.Linear | None:
+        """The task's own head, if that is one linear layer that gives the output."""
+        head, module = self._task.store.layout.head, self._task.module
+        layer = module.get_submodule(head.paths[0]) if head.direct else None
+        plain = type(layer) is nn.Linear and bool(head.axes)
+        return layer if plain else None  # type: ignore[return-value]
+
+    @property
+    def head_parameters(self) -> list[nn.Parameter]:
+        """The parameters of the task's own head, for a gate that trains them."""
+        layout, parameters = self._task.store.layout, self._task.module.named_parameters()
+        return [p for n, p in parameters if n in layout.private and layout.head.holds(n)]
+
+    @property
+    def has_usual_criterion(self) -> bool:
+        """Whether the loss is the objective's own, without weights for the classes."""
+        given, usual = self._setup.criterion, self.objective.criterion()
+        return type(given) is type(usual) and not tensors_in(
+            getattr(given, "_buffers", {})
+        )
 
     def previous_weights(self) -> dict[str, Tensor]:
         """The shared tensors as the newest finished subnetwork sees them, if any.
@@ -154,14 +176,67 @@ class Trial:
         return fitting.means(sums, count)
 
     @torch.no_grad()
-    def _outputs(self) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
-        if self._setup.held_out is None:
+    def _outputs(self, held_out: bool = True) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+        samples = self._setup.held_out if held_out else self._setup.plain
+        if samples is None:
             reason = "no samples are held out at this point"
             remedy = "set holds_out = True on the policy, and score before pruning"
             raise refusal("trial", reason, remedy)
         weights = self._task.weights()
-        for x, y in self._setup.held_out():
+        for x, y in samples():
             yield x, self._task.evaluate(x, weights), y
+
+    def _received(
+        self, limit: float, held_out: bool
+    ) -> tuple[tuple[Tensor, ...], ...]:
+        """Batches of inputs, of what the head receives for them, and of targets."""
+        task, rows, count = self._task, [], 0
+        seen: list[Tensor] = []
+        with ExitStack() as hooks:
+            for path in task.store.layout.head.paths[:1]:
+                hook = task.module.get_submodule(path).register_forward_pre_hook(
+                    lambda _, inputs: seen.extend(tensors_in(inputs)[:1])
+                )
+                hooks.enter_context(hook)
+            for x, output, y in self._outputs(held_out):
+                rows.append((main_input(x)[: len(y) * held_out], (seen or [output])[-1], y))
+                seen.clear()
+                if (count := count + len(y)) >= limit:
+                    break
+        return tuple(zip(*rows, strict=True))
+
+    def loss(self, output: Tensor, y: Tensor) -> float:
+        """The user's criterion on a main output. It is infinite in place of NaN."""
+        setup, classes = self._setup, self._task.classes
+        try:
+            loss = setup.objective.loss(setup.criterion, output.float(), y, classes)
+        except (TypeError, AttributeError, KeyError, ValueError):  # It needs more.
+            usual = setup.objective.criterion()
+            loss = setup.objective.loss(usual, output.float(), y, classes)
+        return value if math.isfinite(value := float(loss)) else math.inf
+
+    def losses(self, scales: Sequence[float] = (1.0,)) -> list[float]:
+        """The mean held-out loss, with the output multiplied by each of ``scales``."""
+        rows = [
+            (len(y), [self.loss(output * scale, y) for scale in scales])
+            for _, output, y in self._outputs()
+        ]
+        total = sum(count for count, _ in rows)
+        weights = [1 if self._setup.stepping.sums else n / total for n, _ in rows]
+        return [
+            sum(weight * row[place] for weight, (_, row) in zip(weights, rows, strict=True))
+            for place in range(len(scales))
+        ]
+
+    def head_inputs(
+        self, limit: float = math.inf, held_out: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """What :attr:`head` receives for about ``limit`` samples, and their targets.
+
+        :param held_out: Take the held-out samples, and not those in training.
+        """
+        _, features, targets = self._received(limit, held_out)
+        return torch.cat(features), torch.cat(targets)
 
     def score(self) -> float:
         """The objective's score on the held-out samples, from 0 to 1."""
@@ -175,19 +250,7 @@ class Trial:
 
         Inputs and features have one row a sample, for about ``limit`` samples.
         """
-        task, rows = self._task, []
-        seen: list[Tensor] = []
-        with ExitStack() as hooks:
-            for path in task.store.layout.head.paths[:1]:
-                hook = task.module.get_submodule(path).register_forward_pre_hook(
-                    lambda _, inputs: seen.extend(tensors_in(inputs)[:1])
-                )
-                hooks.enter_context(hook)
-            for x, output, y in self._outputs():
-                rows.append((main_input(x), seen.pop() if seen else output, y))
-                if sum(len(y) for *_, y in rows) >= limit:
-                    break
-        inputs, features, targets = zip(*rows, strict=True)
+        inputs, features, targets = self._received(limit, True)
         flat = targets[0].dim() > 1
         return _rows(inputs), _rows(features), (_rows if flat else torch.cat)(targets)
 

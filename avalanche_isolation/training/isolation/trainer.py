@@ -73,7 +73,8 @@ class TaskTrainer:
         self.reuse, self.allocation = policies
         self.ranks, self.record = ranks, setup.record
         # A network that is frozen but for its head has nothing to share out.
-        self._policies = (self.allocation, self.reuse) if task.layers else ()
+        acts = task.layers or task.store.sharing.norms
+        self._policies = (self.allocation, self.reuse) if acts else ()
         self.retrains = retrains and bool(task.layers)
         self.pruned = False
         self.steps = 0
@@ -147,10 +148,7 @@ class TaskTrainer:
             self._check_finite([self.ranks.mean(loss)])
         self.steps += 1
         if gates := self.task.gates:
-            mean = self.ranks.mean
-            step = Step(
-                progress, rates[0], lambda: mean(1 - score()), lambda: mean(loss.detach())
-            )
+            step = Step(progress, rates[0], lambda: self.ranks.mean(1 - score()))
             with torch.no_grad():
                 self.ranks.average_gradients(gates)
                 for gate in gates if self._scale.unscale(gates) else ():

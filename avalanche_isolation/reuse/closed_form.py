@@ -1,0 +1,115 @@
+"""A linear head fitted in closed form: ridge regression, judged by leave-one-out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from avalanche_isolation.subnets.devices import full_precision
+from avalanche_isolation.subnets.objectives import Objective
+
+_PENALTIES = [10 ** (power / 2) for power in range(-6, 5)]  # Of the mean eigenvalue.
+_SCALES = [2 ** (power / 2) for power in range(15)]
+_JUDGED = 1024  # Samples on which penalties and scales are compared.
+
+
+@dataclass(frozen=True)
+class HeadFit:
+    """A fitted head.
+
+    :param error: 1 minus the objective's score, each sample being left out in turn.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    error: float
+
+    @torch.no_grad()
+    def write(self, head: nn.Linear) -> None:
+        """Copy it into a layer of its shape."""
+        head.weight.copy_(self.weight)
+        if head.bias is not None:
+            head.bias.copy_(self.bias)
+
+
+def _goals(
+    objective: Objective, y: Tensor, outputs: Sequence[int]
+) -> tuple[Tensor, list[float]] | None:
+    """What the regression aims at, and the scales that may turn that into outputs."""
+    if (classes := objective.classes(y)) is not None:
+        places = torch.searchsorted(torch.tensor(outputs), classes.contiguous())
+        return F.one_hot(places, len(outputs)).double(), _SCALES
+    if y.shape != (len(y), len(outputs)):
+        return None
+    if ((y == 0) | (y == 1)).all() and objective.metric != "R²":
+        return y.double() - 0.5, _SCALES
+    return y.double(), [1.0]
+
+
+def _half_if_possible(weight: Tensor) -> Tensor:
+    """Round to half precision, so that the head is stored in half the bytes."""
+    rounded = weight.half().double()
+    close = (rounded - weight).abs().max() <= 1e-3 * weight.abs().max()
+    return rounded if close else weight
+
+
+@torch.no_grad()
+def fit_head(
+    head: nn.Linear,
+    features: Tensor,
+    y: Tensor,
+    objective: Objective,
+    outputs: Sequence[int],
+) -> HeadFit | None:
+    """Fit the rows ``outputs`` of a head, or return ``None`` if targets do not allow it.
+
+    The penalty and the outputs' scale are those with the lowest leave-one-out loss.
+    """
+    x, y = features.cpu().double(), y.cpu()
+    aims = _goals(objective, y, outputs)
+    if aims is None or len(x) < 2 or not x.isfinite().all():
+        return None
+    (goals, scales), centred = aims, head.bias is not None
+    centre, mean = x.mean(0) * centred, goals.mean(0) * centred
+    with full_precision(x.device):
+        u, sizes, v = torch.linalg.svd(x - centre, full_matrices=False)
+    projected, powers = u.T @ (goals - mean), sizes.square()
+    unit = float(powers.sum()) / x.shape[1] or 1.0
+    judged, width = u[:_JUDGED], head.out_features
+
+    def left_out(penalty: float) -> Tensor:
+        kept = powers / (powers + penalty * unit)
+        leverage = judged.square() @ kept + centred / len(x)
+        residual = goals[:_JUDGED] - mean - judged @ (kept[:, None] * projected)
+        return (goals[:_JUDGED] - residual / (1 - leverage)[:, None]).float()
+
+    own = y[:_JUDGED] if objective.classes(y) is None else goals[:_JUDGED].argmax(1)
+    loss = _loss_of(objective, own)
+    guesses = {penalty: left_out(penalty) for penalty in _PENALTIES}
+    penalty, scale = min(
+        itertools.product(_PENALTIES, scales),
+        key=lambda pair: loss(guesses[pair[0]] * pair[1]),
+    )
+    shrunk = sizes / (powers + penalty * unit)
+    weight, bias = x.new_zeros(width, x.shape[1]), x.new_zeros(width)
+    rows = _half_if_possible(scale * (shrunk[:, None] * projected).T @ v)
+    weight[list(outputs)], bias[list(outputs)] = rows, scale * mean - rows @ centre
+    score = float(objective.score(guesses[penalty] * scale, own))
+    return HeadFit(weight.float(), bias.float(), 1 - score)
+
+
+def _loss_of(objective: Objective, y: Tensor) -> Callable[[Tensor], float]:
+    criterion = objective.criterion()
+
+    def loss(output: Tensor) -> float:
+        columns = tuple(range(output.shape[1]))
+        value = float(objective.loss(criterion, output, y, columns))
+        return value if math.isfinite(value) else math.inf
+
+    return loss

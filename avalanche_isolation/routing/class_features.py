@@ -1,0 +1,80 @@
+"""The fixed features in which class statistics are kept, for each kind of input."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from avalanche_isolation.routing.features import Features, InputKind
+from avalanche_isolation.routing.patches import PatchFeatures
+from avalanche_isolation.subnets.batches import Inputs
+
+_BINS_A_UNIT = 16
+_WINDOW, _BANDS = 256, 32
+
+
+class _Words(nn.Module):
+    """Which tokens occur, with their ids hashed into bins."""
+
+    def __init__(self, bins: int, padding: int):
+        super().__init__()
+        self.bins, self.padding = bins, padding
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        tokens = x.long().unsqueeze(1).flatten(1)
+        real = (tokens != self.padding if mask is None else mask != 0).float()
+        places = (tokens + tokens // self.bins * 97) % self.bins
+        counts = (0 * real[:, :1]).repeat(1, self.bins).scatter_add(1, places, real)
+        return F.normalize(counts.sqrt())
+
+
+class _Spectrum(nn.Module):
+    """The mean and the spread over time of the log energy in bands of frequency."""
+
+    waves: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        time = torch.arange(_WINDOW) - (_WINDOW - 1) / 2
+        paces = math.pi * torch.logspace(-1.8, -0.02, _BANDS)[:, None]
+        envelopes = (-0.5 * (time * paces / 6).square()).exp()
+        envelopes = F.normalize(envelopes * torch.hann_window(_WINDOW, False), p=1.0)
+        waves = [envelopes * (time * paces).cos(), envelopes * (time * paces).sin()]
+        self.register_buffer("waves", torch.cat(waves)[:, None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float().unsqueeze(1).flatten(1, -2).mean(1, keepdim=True)
+        bands = F.conv1d(x, self.waves, stride=_WINDOW // 8, padding=_WINDOW // 2)
+        energy = (bands.square().unflatten(1, (2, -1)).sum(1) + 1e-8).log()
+        return 0.1 * torch.cat([energy.mean(2), energy.std(2, correction=0)], 1)
+
+
+class InputFeatures(nn.Module):
+    """Patches of an image, the words of a text, or the numbers of anything else.
+
+    :param size: The filters for an image, or a sixteenth of the bins for words.
+    :param side: The smaller side of an image.
+    """
+
+    def __init__(self, kind: InputKind, size: int, side: int):
+        super().__init__()
+        self.key, self.mask = kind.key, kind.mask
+        self.own: nn.Module | None = None
+        self.numbers = None if kind.name in ("image", "words") else Features(kind)
+        if kind.name == "image":
+            self.own = PatchFeatures(size, kind.size, side)
+        elif kind.name == "words":
+            self.own = _Words(_BINS_A_UNIT * size, kind.size)
+        elif kind.name == "signal":
+            self.own = _Spectrum()
+
+    def forward(self, batch: Inputs) -> Tensor:
+        parts = [] if self.numbers is None else self.numbers(batch)
+        if self.own is not None:
+            x = (batch if self.key is None else batch[self.key]).nan_to_num(0, 0, 0)
+            masked = self.mask is not None and self.numbers is None
+            parts.append(self.own(x, batch[self.mask]) if masked else self.own(x))
+        return torch.cat(parts, 1)

@@ -1,0 +1,233 @@
+"""The router of ``router=True``: class statistics in a feature space that is fixed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from avalanche_isolation._errors import Problem, check_count, raise_any, refusal
+from avalanche_isolation.routing import gaussians, novelty
+from avalanche_isolation.routing.base import (
+    Network,
+    Reader,
+    Reading,
+    Route,
+    Router,
+    features_of,
+    finite_scores,
+)
+from avalanche_isolation.routing.base_features import BaseFeatures, find_taps
+from avalanche_isolation.routing.blending import SURE
+from avalanche_isolation.routing.class_features import InputFeatures
+from avalanche_isolation.routing.features import Features, InputKind
+from avalanche_isolation.routing.patches import LARGEST_SIDE
+from avalanche_isolation.routing.statistics import InputStatistics
+from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.modules import clone
+
+_LARGEST_SIZE = 1024
+_HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
+_USUAL_TEMPERATURE, _SHARPENING = 0.1, 1.3
+# Densities are sure of themselves by hundreds of nats where they are often wrong.
+_SCREEN_WEIGHT = 0.05
+
+
+class _Screen(nn.Module):
+    """The features of :class:`InputStatistics`, of images that are made small first."""
+
+    def __init__(self, kind: InputKind, side: int):
+        super().__init__()
+        self.key, self.side = kind.key, LARGEST_SIDE if side > LARGEST_SIDE else None
+        self.features = Features(InputKind(**{**asdict(kind), "key": None}))
+        if self.side is None:
+            self.features = Features(kind)
+
+    def forward(self, x: Inputs) -> list[Tensor]:
+        if self.side is not None:
+            x = F.adaptive_avg_pool2d(x if self.key is None else x[self.key], self.side)
+        return self.features(x)
+
+
+class _UsersFeatures(nn.Module):
+    is_network = True
+
+    def __init__(self, module: nn.Module):
+        super().__init__()
+        self.frozen = module
+
+    def forward(self, x: Inputs) -> Tensor:
+        return self.frozen(x).float().flatten(1)
+
+
+class _Blocks(nn.Module):
+    """The class features, and then those of the screen if there is one."""
+
+    def __init__(self, classes: nn.Module, screen: nn.Module | None):
+        super().__init__()
+        self.classes, self.screen = classes, screen
+        self.is_network = getattr(classes, "is_network", False)
+
+    def forward(self, x: Inputs) -> list[Tensor]:
+        return [self.classes(x), *([] if self.screen is None else self.screen(x))]
+
+
+class _ClassReader(Reader):
+    features: _Blocks
+
+    def __init__(self, features: nn.Module, fits: Sequence[Mapping[str, Any]]):
+        self.fits = [fit["gaussians"] for fit in fits]
+        known = sorted(math.log(fit["temperature"]) for fit in fits if fit["temperature"])
+        temperature = math.exp(sum(known) / len(known)) if known else _USUAL_TEMPERATURE
+        scorer = gaussians.Discriminant(self.fits, _SHARPENING * temperature)
+        super().__init__(features, scorer)
+        screens = [fit["screen"] for fit in fits]
+        self.screen = InputStatistics().scorer(screens) if all(screens) else None
+        self.sizes = [len(fit["classes"]) for fit in self.fits]
+        if all(fit["has_classes"] for fit in fits):
+            self.classes = [fit["classes"] for fit in self.fits]
+        self.scales = [fit["familiar"] for fit in fits]
+        self.closeness: list[nn.Module] = []  # Built when they are first asked for.
+
+    def _screened(self, blocks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The screen's scores, and the samples whose task they leave in no doubt."""
+        assert self.screen is not None
+        scores = _SCREEN_WEIGHT * finite_scores(self.screen(blocks))
+        scores = scores - scores.amax(1, keepdim=True).clamp(min=-1e30)
+        return scores, (scores > -SURE).sum(1, keepdim=True) == 1
+
+    def _joined(self, evidence: Tensor, screen: Any = None, sure: Any = None) -> Reading:
+        parts = finite_scores(evidence).split(self.sizes, 1)
+        parts = [parts[place] for place in range(len(self.sizes))]
+        if screen is not None:
+            parts = [
+                screen[:, place, None] + part.masked_fill(sure, -math.log(size))
+                for place, (part, size) in enumerate(zip(parts, self.sizes, strict=True))
+            ]
+        tasks = torch.stack([part.logsumexp(1) for part in parts], 1)
+        return Reading(tasks, None if self.classes is None else torch.cat(parts, 1))
+
+    def score(self, features: Sequence[Tensor]) -> Reading:
+        screened = () if self.screen is None else self._screened(features[1:])
+        return self._joined(self.scorer(features[0]), *screened)
+
+    def _read(self, x: Inputs) -> Reading:
+        if self.screen is None or self.features.screen is None:
+            return super()._read(x)
+        # Only samples that the cheap screen leaves in doubt pay for class features.
+        screen, sure = self._screened(features_of(self.features.screen, x))
+        evidence = screen.new_zeros(len(screen), sum(self.sizes))
+        if len(rows := (~sure[:, 0]).nonzero()[:, 0]):
+            part = batches.select(x, rows.to(batches.main_input(x).device))
+            (features,) = features_of(lambda x: [self.features.classes(x)], part)
+            evidence[rows] = self.scorer(features)
+        return self._joined(evidence, screen, sure)
+
+    def familiarity(self, features: Sequence[Tensor]) -> Tensor:
+        if not self.closeness:
+            with torch.inference_mode(False):
+                device = features[0].device
+                self.closeness = [novelty.Closeness(f).to(device) for f in self.fits]
+        scores = [
+            (closeness(features[0]) - edge) / spread
+            for closeness, (edge, spread) in zip(self.closeness, self.scales, strict=True)
+        ]
+        return finite_scores(torch.stack(scores, 1))
+
+
+class ClassStatistics(Router):
+    """A mean for each class, and a covariance that is pooled over all tasks.
+
+    :param features: Where the statistics are kept. ``"inputs"`` takes fixed features of
+        the inputs, and ``"base"`` those of a network that no task changes. ``"auto"``
+        takes the base if there is one. Your own module gets a batch and returns a row
+        for each sample; it is copied and never trained.
+    :param size: The number of filters for images. It also sets how many axes of its
+        covariance a task stores. By default it grows with the network, from 16 to 256.
+    :param screen: With features of the inputs, let :class:`InputStatistics` decide the
+        samples that it is sure of. That saves time, and costs up to 100 kB a task.
+    """
+
+    def __init__(
+        self,
+        features: str | nn.Module = "auto",
+        *,
+        size: int | None = None,
+        screen: bool = True,
+    ):
+        problems = [] if size is None else check_count("size", size, 2)
+        if not problems and (size or 0) > _LARGEST_SIZE:
+            remedy = f"give at most {_LARGEST_SIZE}"
+            problems.append(Problem("size", f"{size} is out of range", remedy))
+        self.module = clone(features).eval() if isinstance(features, nn.Module) else None
+        if self.module is None and features not in ("auto", "inputs", "base"):
+            remedy = 'give "auto", "inputs", "base" or a module'
+            problems.append(Problem("features", f"{features!r:.60} is unknown", remedy))
+        raise_any(problems)
+        self.source = "module" if self.module is not None else str(features)
+        self.size, self.screen = size, bool(screen)
+
+    @property
+    def name(self) -> str:
+        own = "" if self.module is None else f"({type(self.module).__name__})"
+        return super().name + own
+
+    def describe(self, x: Inputs, network: Network) -> Any:
+        source, kind = self.source, InputKind.of(x, network.structure)
+        if source == "base" and not network.is_base:
+            reason = "this method trains the network, so it has no frozen base"
+            raise refusal("router", reason, 'use Graft, or features="inputs"')
+        taps = find_taps(network, x) if network.is_base and source in ("auto", "base") else []
+        source = "base" if taps else "module" if source == "module" else "inputs"
+        size = min(16 * max(round(network.size**0.5 / 50), 1), 256)
+        image = kind.name == "image"
+        return {
+            "inputs": asdict(kind),
+            "source": source,
+            "size": self.size or (size if source == "inputs" else 64),
+            "side": min(batches.main_input(x).shape[2:]) if image else 0,
+            "screen": self.screen and source == "inputs",
+            "taps": taps,
+        }
+
+    def accepts(self, kind: Any, x: Inputs) -> bool:
+        return kind["source"] != "inputs" or InputKind(**kind["inputs"]).accepts(x)
+
+    def features(self, kind: Any, network: Network) -> nn.Module:
+        inputs, screen = InputKind(**kind["inputs"]), None
+        classes: nn.Module
+        if self.module is not None:
+            classes = _UsersFeatures(self.module)
+        elif kind["source"] == "base":
+            classes = BaseFeatures(network, kind["taps"])
+        else:
+            classes = InputFeatures(inputs, kind["size"], kind["side"])
+            screen = _Screen(inputs, kind["side"]) if kind["screen"] else None
+        return _Blocks(classes, screen)
+
+    def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> Any:
+        own, rank = features[0], kind["size"] // 2
+        ids = own.new_zeros(len(own), dtype=torch.long) if classes is None else classes
+        held = slice(len(own) // _HELD_OUT or None)
+        rest = slice(len(own) // _HELD_OUT, None)
+        trial = gaussians.fit_gaussians(own[rest], ids[rest], rank)
+        # A class that only held-out samples have would make them all look unknown.
+        known = torch.isin(ids[held], torch.tensor(trial["classes"]))
+        usual = own[held][known] if known.any() else own[held]
+        return {
+            "gaussians": gaussians.fit_gaussians(own, ids, rank),
+            "has_classes": classes is not None,
+            "temperature": gaussians.temperature_of(trial, own[held], ids[held]),
+            "familiar": novelty.scale_of(trial, usual),
+            "screen": InputStatistics().fit(features[1:], classes, None),
+        }
+
+    def _reader(self, routes: Sequence[Route], network: Network) -> Reader:
+        features = self.features(routes[0]["kind"], network)
+        return _ClassReader(features, [route["blocks"] for route in routes])

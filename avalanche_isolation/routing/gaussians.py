@@ -1,0 +1,157 @@
+"""A mean for each class and one covariance: what a task stores, and how tasks pool it.
+
+A task's covariance is kept as a few axes and a diagonal. Pooling adds those of the tasks
+at hand, in an order that depends on their content alone. So the result is the same in
+whatever order they were learned, and a forgotten task leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+#: ``classes`` and their ``count`` of samples; the ``centre`` and the within-class
+#: ``variances`` of each feature; ``means`` and ``axes``, as rows of bytes with a scale.
+Fit = Mapping[str, Any]
+
+_SAMPLES_AN_AXIS = 4  # More axes than that would come close to spanning the samples.
+
+
+def _floored(variances: Tensor) -> Tensor:
+    """Variances, none of them below the median of those that are positive."""
+    positive = variances[variances > 0]
+    return variances.clamp(min=positive.median() if len(positive) else 1.0)
+
+
+def _to_bytes(rows: Tensor) -> dict[str, Tensor]:
+    scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / 127
+    return {"bytes": (rows / scales).round().to(torch.int8), "scales": scales.float()}
+
+
+def _rows(fit: Fit, name: str) -> Tensor:
+    """A fit's ``means`` (less its centre) or ``axes``, in the features' own units."""
+    stored, units = fit[name], _floored(fit["variances"].double()).sqrt()
+    return stored["bytes"].double() * stored["scales"].double() * units
+
+
+def means_of(fit: Fit) -> Tensor:
+    """The mean of each of a fit's classes."""
+    return fit["centre"].double() + _rows(fit, "means")
+
+
+def fit_gaussians(features: Tensor, classes: Tensor, rank: int) -> dict[str, Any]:
+    """Fit one task, on the CPU."""
+    ids, places, counts = classes.unique(return_inverse=True, return_counts=True)
+    centre = features.mean(0)
+    centred = features - centre
+    means = centred.new_zeros(len(ids), len(centre)).index_add_(0, places, centred)
+    means /= counts[:, None]
+    free = len(features) - len(ids)
+    residuals = centred - means[places] if free else centred
+    variances = residuals.square().sum(0) / max(free, 1)
+    units = _floored(variances).sqrt()
+    rank = min(rank, free // _SAMPLES_AN_AXIS, len(centre))
+    axes = centre.new_zeros(1, len(centre))
+    if rank:
+        wider = min(rank + 8, *residuals.shape)
+        _, sizes, vectors = torch.svd_lowrank(residuals / units, wider, niter=2)
+        axes = (vectors * sizes).T[:rank] / free**0.5
+    return {
+        "classes": ids.tolist(),
+        "count": len(features),
+        "centre": centre,
+        "variances": variances,
+        "means": _to_bytes(means / units),
+        "axes": _to_bytes(axes),
+    }
+
+
+def canonical_order(fits: Sequence[Fit]) -> list[int]:
+    """The places of ``fits``, in an order that does not depend on the given one."""
+    keys = [zlib.crc32(fit["centre"].contiguous().numpy().data) for fit in fits]
+    return sorted(range(len(fits)), key=keys.__getitem__)
+
+
+class Pooled:
+    """The covariance of some fits together, shrunk towards its diagonal."""
+
+    def __init__(self, fits: Sequence[Fit]):
+        fits = [fits[place] for place in canonical_order(fits)]
+        total = sum(fit["count"] for fit in fits)
+        shares = [fit["count"] / total for fit in fits]
+        pairs = list(zip(shares, fits, strict=True))
+        self.centre = sum(share * fit["centre"].double() for share, fit in pairs)
+        variances = sum(share * fit["variances"].double() for share, fit in pairs)
+        axes = torch.cat([share**0.5 * _rows(fit, "axes") for share, fit in pairs])
+        # The fewer samples there are for each feature, the less the axes are trusted.
+        shrinkage = 0.05 + 0.2 * min(axes.shape[1] / total, 2)
+        rest = (variances - axes.square().sum(0)).clamp(min=0)
+        self.units = (rest + shrinkage * _floored(variances)).sqrt()
+        self.axes = axes / self.units
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """Each row times the inverse of the covariance."""
+        rows, axes = rows / self.units, self.axes
+        wide = len(axes) <= axes.shape[1]  # Then Woodbury's identity is cheaper.
+        inner = axes @ axes.T if wide else axes.T @ axes
+        inner.diagonal().add_(1)
+        given = axes @ rows.T if wide else rows.T
+        solved = torch.cholesky_solve(given, torch.linalg.cholesky(inner)).T
+        return (rows - solved @ axes if wide else solved) / self.units
+
+
+class Discriminant(nn.Module):
+    """Linear discriminant analysis: the log likelihood of every class of every fit.
+
+    :param temperature: Multiplies them.
+    """
+
+    centre: Tensor
+    weight: Tensor
+    bias: Tensor
+    columns: Tensor
+
+    def __init__(self, fits: Sequence[Fit], temperature: float = 1.0):
+        super().__init__()
+        pooled, order = Pooled(fits), canonical_order(fits)
+        means = torch.cat([means_of(fits[place]) for place in order]) - pooled.centre
+        weight = temperature * pooled.solve(means)
+        sizes = [len(fits[place]["classes"]) for place in order]
+        spans = dict(zip(order, torch.arange(len(means)).split(sizes), strict=True))
+        self.register_buffer("centre", torch.as_tensor(pooled.centre).float())
+        self.register_buffer("weight", weight.T.float())
+        self.register_buffer("bias", (-0.5 * (weight * means).sum(1)).float())
+        self.register_buffer("columns", torch.cat([spans[i] for i in sorted(spans)]))
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores = (features - self.centre) @ self.weight + self.bias
+        return scores.index_select(1, self.columns)
+
+
+def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
+    """The factor that calibrates a fit's likelihoods, from samples that it has not seen.
+
+    The fit predicts the mean and the variance of the margin between any two classes. On
+    new samples the mean is smaller and the variance larger, and the factor undoes both.
+    """
+    ids = torch.tensor(fit["classes"])
+    known = torch.isin(classes, ids)
+    if len(ids) < 2 or known.sum() < 8:
+        return None
+    discriminant, own = Discriminant([fit]), torch.searchsorted(ids, classes[known])
+
+    def margins(scores: Tensor) -> Tensor:
+        return (scores.gather(1, own[:, None]) - scores).double()
+
+    found = margins(discriminant(features[known]))
+    expected = margins(discriminant(means_of(fit).float())[own]).clamp(min=0)
+    # Near classes are the ones that get confused, so far ones count less.
+    weights = (expected > 0) / expected.clamp(min=1e-9).square()
+    kept = (weights * found * expected).sum() / (weights * expected.square()).sum()
+    spread = (weights * (found - kept * expected).square()).sum()
+    factor = kept * (weights * 2 * expected).sum() / spread
+    return float(factor.nan_to_num(1, 1, 1).clamp(0.01, 1))

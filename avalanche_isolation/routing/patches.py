@@ -1,0 +1,98 @@
+"""Fixed convolutional features of an image, rich enough to tell its class.
+
+They follow Coates, Lee and Ng (2011): k-means on whitened patches gives the filters.
+Here the patches are drawn, as overlapping discs, and come from no dataset. So the
+features are the same for every model, and no task leaves a trace in them. Saved routes
+depend on this definition: changing it needs a new format version.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+#: Larger images are averaged down to this side.
+LARGEST_SIDE = 32
+
+_SIDE, _CELLS = 5, 3
+_PATCHES_A_FILTER, _ROUNDS = 100, 6
+_FLAT = 0.05  # The variance below which a patch's contrast is no longer raised.
+_THRESHOLD = 0.8
+
+
+def _discs(count: int, channels: int) -> np.ndarray:
+    """Patches of three translucent discs on a plain ground, one in each row."""
+    random = np.random.RandomState(0)  # Its stream never changes.
+    axis = np.arange(_SIDE) - (_SIDE - 1) / 2
+    each = (count, 1, 1, 1)
+
+    def colour() -> np.ndarray:
+        return random.randn(*each) + 0.3 * random.randn(count, channels, 1, 1)
+
+    patches = colour() * np.ones((_SIDE, _SIDE))
+    for _ in range(3):
+        radius = np.exp(random.uniform(-0.3, 3, each))
+        angle = random.uniform(0, 2 * np.pi, each)
+        away = radius + _SIDE * random.uniform(-0.6, 0.6, each)
+        distance = np.hypot(
+            axis - away * np.cos(angle), axis[:, None] - away * np.sin(angle)
+        )
+        cover = np.clip((radius - distance) / 1.5 + 0.5, 0, 1) * random.rand(*each)
+        patches += cover * (colour() - patches)
+    return patches.reshape(count, -1)
+
+
+@lru_cache(maxsize=8)
+def _filters(count: int, channels: int) -> np.ndarray:
+    patches = _discs(_PATCHES_A_FILTER * count, channels)
+    patches -= patches.mean(1, keepdims=True)
+    patches /= np.sqrt(np.square(patches).mean(1, keepdims=True) + _FLAT)
+    variances, axes = np.linalg.eigh(patches.T @ patches / len(patches))
+    whitening = axes / np.sqrt(variances + 0.07) @ axes.T
+    patches = patches @ whitening
+    centres = patches[:count].copy()
+    for _ in range(_ROUNDS):
+        matches = patches @ (centres / np.linalg.norm(centres, axis=1)[:, None]).T
+        best = np.abs(matches).argmax(1)
+        centres *= 1e-3
+        np.add.at(centres, best, patches * matches[np.arange(len(best)), best, None])
+    filters = centres / np.linalg.norm(centres, axis=1)[:, None] @ whitening
+    filters -= filters.mean(1, keepdims=True)
+    return filters.reshape(count, channels, _SIDE, _SIDE)
+
+
+class PatchFeatures(nn.Module):
+    """Each filter's response of either sign, past a threshold, pooled to 3x3.
+
+    :param side: The side that images are brought to.
+    """
+
+    filters: Tensor
+
+    def __init__(self, filters: int, channels: int, side: int):
+        super().__init__()
+        self.side = min(max(side, _SIDE + _CELLS - 1), LARGEST_SIDE)
+        positions = self.side - _SIDE + 1
+        self.stride = positions // _CELLS
+        self.window = positions - (_CELLS - 1) * self.stride
+        weights = torch.from_numpy(_filters(filters, channels)).float()
+        self.register_buffer("filters", weights)
+
+    def _pooled(self, responses: Tensor) -> Tensor:
+        return F.avg_pool2d(responses.relu_(), self.window, self.stride).flatten(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.adaptive_avg_pool2d(x.float(), self.side)
+        x = x - x.mean((1, 2, 3), keepdim=True)  # So any normalisation will do.
+        x = x / (x.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-6)
+        mean = F.avg_pool2d(x.mean(1, keepdim=True), _SIDE, 1)
+        power = F.avg_pool2d(x.square().mean(1, keepdim=True), _SIDE, 1)
+        gain = ((power - mean.square()).clamp(min=0) + _FLAT).rsqrt()
+        responses = F.conv2d(x.clone(memory_format=torch.channels_last), self.filters)
+        responses = responses.mul_(gain).sub_(_THRESHOLD)
+        negative = self._pooled(-2 * _THRESHOLD - responses)
+        return torch.cat([self._pooled(responses), negative], 1).sqrt()

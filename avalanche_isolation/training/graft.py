@@ -1,0 +1,38 @@
+"""Graft: a pretrained network stays as it is, and each task keeps a small change."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from typing_extensions import Unpack
+
+from avalanche_isolation.allocation import FrozenBase
+from avalanche_isolation.reuse import Grafting
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+
+class GraftPlugin(IsolationPlugin):
+    """:class:`Graft` as a plugin, with the same option."""
+
+    def __init__(self, *, budget: float = 0.015):
+        super().__init__(reuse=Grafting(budget), allocation=FrozenBase(norms=True))
+
+
+class Graft(IsolatingStrategy):
+    """Each task learns a head, and which few weights of a pretrained network to hide.
+
+    The network's weights, norms and biases never change. A task depends only on them,
+    on its own data and on the seed, so the order of the tasks changes nothing.
+
+    Graft sets its own learning rates and does not step ``optimizer``. ``train_epochs``
+    is an upper limit: a tenth of the samples is held out to choose the epoch, and a
+    task that a closed-form head solves is not trained at all.
+
+    :param budget: The share of the weights that the hardest task may hide. Each costs
+        about a byte. With 0, a task is only a closed-form head.
+    """
+
+    def __init__(self, *, budget: float = 0.015, **options: Unpack[StrategyOptions]):
+        super().__init__(isolation=partial(GraftPlugin, budget=budget), **options)
