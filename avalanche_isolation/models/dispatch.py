@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.routing.base import Router, Scorer, working_device
+from avalanche_isolation.routing.base import Network, Reader, Reading, Router, working_device
+from avalanche_isolation.routing.blending import Blend
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Calling, Inputs
+from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
 from avalanche_isolation.subnets.layout import analyse
 from avalanche_isolation.subnets.modules import named_tensors, overwrite
@@ -25,6 +27,7 @@ from avalanche_isolation.subnets.store.copies import answered_classes
 from avalanche_isolation.subnets.store.tasks import Sharing, TaskStore
 
 _UNSEEN = -1  # In place of an id, for a label that no subnetwork has.
+_BLENDED = -2  # And for a sample that several subnetworks answer together.
 
 
 class Answer(NamedTuple):
@@ -84,21 +87,44 @@ class Finished(ModuleCache):
         self.labels: dict[int, list[int]] = {}
         for index, subnetwork in store.subnetworks.items():
             self.labels.setdefault(subnetwork.label, []).append(index)
-        self._scorers: dict[Any, Scorer] = {}
+        self._readers: dict[Any, tuple[Reader, Blend | None]] = {}
 
-    def scorer(self, router: Router | None, among: list[int], device: Any) -> Scorer:
-        """What scores inputs on ``device`` for the subnetworks ``among``."""
-        routes: Any = [self.store.subnetworks[index].route for index in among]
+    def reader(
+        self, router: Router | None, among: list[int], device: Any
+    ) -> tuple[Reader, Blend | None]:
+        """What scores inputs on ``device`` for ``among``, and what joins their answers."""
+        subnetworks = [self.store.subnetworks[index] for index in among]
+        routes: Any = [subnetwork.route for subnetwork in subnetworks]
         if router is None or None in routes:
             raise refusal(
                 "router",
                 f"subnetworks {among} could answer, and the model has no router",
                 "give a task label that names one of them, or train with router=True",
             )
-        if (key := (device, *among)) not in self._scorers:
-            with torch.inference_mode(False):
-                self._scorers[key] = Scorer(router, routes).to(working_device(device))
-        return self._scorers[key]
+        if (key := (device, *among)) not in self._readers:
+            with torch.inference_mode(False), full_precision(torch.device("cpu")):
+                reader, blend = router.reader(routes, Network(self.store)), None
+                reader.to(working_device(device, reader.features))
+                if reader.classes is not None:
+                    classes = [subnetwork.classes for subnetwork in subnetworks]
+                    labels = [subnetwork.label for subnetwork in subnetworks]
+                    blend = Blend(classes, reader.classes, labels).to(device)
+            self._readers[key] = reader, blend
+        return self._readers[key]
+
+    def pairs(
+        self, x: Inputs, among: list[int], blend: Blend, reading: Reading
+    ) -> tuple[list[Tensor], torch.dtype]:
+        """Run each sample's shortlist, for :meth:`Blend.pairs` and the outputs' type."""
+        assert reading.classes is not None
+        listed, dtype = blend.shortlist(reading.tasks), reading.tasks.dtype
+        logits: list[Tensor | None] = [None] * len(among)
+        for place in listed.any(0).nonzero()[:, 0].tolist():
+            rows = listed[:, place].nonzero()[:, 0]
+            own = batches.main_output(self.run(among[place], batches.select(x, rows)))
+            zeros, dtype = own.new_zeros(len(listed), own.shape[1]), own.dtype
+            logits[place] = zeros.index_copy(0, rows, own)
+        return blend.pairs(reading.tasks, reading.classes, logits), dtype
 
 
 class Dispatcher:
@@ -195,33 +221,51 @@ class Dispatcher:
             )
         return [_UNSEEN]
 
-    def scores(self, x: Inputs, among: list[int], finished: Finished) -> Tensor:
-        """The router's score of each sample for each of the subnetworks ``among``."""
-        scorer = finished.scorer(self.router, among, batches.main_input(x).device)
+    def reader(
+        self, x: Inputs, among: list[int], finished: Finished
+    ) -> tuple[Reader, Blend | None]:
+        """Like :meth:`Finished.reader`, once ``x`` is known to suit the router."""
+        found = finished.reader(self.router, among, batches.main_input(x).device)
         route: Any = finished.store.subnetworks[among[0]].route
         if self.router is not None and not self.router.accepts(route["kind"], x):
             reason = f"a batch of {batches.describe(x)} is unlike the training inputs"
             raise refusal("input", reason, "give a batch, prepared as in training")
-        return scorer.scores(x)
+        return found
 
-    def choose(self, x: Inputs, among: list[int], finished: Finished) -> Tensor:
-        """The id of the subnetwork that takes each sample."""
+    def choose(
+        self, x: Inputs, among: list[int], finished: Finished, blends: bool = False
+    ) -> tuple[Tensor, Answer | None]:
+        """The id of the subnetwork that takes each sample.
+
+        :param blends: Samples on which the router is in doubt get no id, and an answer.
+        """
         samples = batches.main_input(x)
         ids = torch.tensor(among, device=samples.device)
         if len(among) == 1 or not len(samples):
-            return ids[:1].repeat(len(samples))
-        return ids[self.scores(x, among, finished).argmax(1)]
+            return ids[:1].repeat(len(samples)), None
+        reader, blend = self.reader(x, among, finished)
+        scores, evidence = reader.read(x)
+        chosen = ids[scores.argmax(1)]
+        if not (blends and blend and blend.shares_labels and evidence is not None):
+            return chosen, None
+        scores = blend.rivals(scores)
+        if not len(rows := blend.in_doubt(scores).nonzero()[:, 0]):
+            return chosen, None
+        reading = Reading(scores[rows], evidence[rows])
+        pairs, dtype = finished.pairs(batches.select(x, rows), among, blend, reading)
+        output = blend.by_class(pairs).to(dtype)
+        return chosen.index_fill(0, rows, _BLENDED), Answer(rows, output, blend.union, False)
 
     def answers(self, x: Inputs, labels: Any, training: bool) -> list[Answer]:
         """Answer a batch with one label, a label for each sample, or ``None``."""
         finished, count = self.finished, batches.count(x)
         active = self.active if self._thread == threading.get_ident() else None
+        replayed = training and active is not None
 
         def run(index: int, rows: Tensor | None = None) -> Answer:
             part = x if rows is None else batches.select(x, rows)
             if active is not None and index == active.index:
                 return Answer(rows, active(part), active.classes, True)
-            replayed = training and active is not None
             with torch.set_grad_enabled(torch.is_grad_enabled() and not replayed):
                 output = finished.run(None if index == _UNSEEN else index, part)
             seen = index != _UNSEEN
@@ -235,16 +279,16 @@ class Dispatcher:
         among = [self._candidates(finished, active, v, training) for v in values]
         if len(among) == 1 and (len(among[0]) == 1 or not count):
             return [run(among[0][0])]
-        if len(among) == 1:
-            chosen = self.choose(x, among[0], finished)
-        else:
-            chosen = batches.main_input(x).new_empty(count, dtype=torch.long)
-            for value, candidates in zip(values, among, strict=True):
-                rows = (labels == value).to(chosen.device)
-                chosen[rows] = self.choose(
-                    batches.select(x, rows), candidates, finished
-                )
-        return [run(i, (chosen == i).nonzero()[:, 0]) for i in chosen.unique().tolist()]
+        chosen = batches.main_input(x).new_empty(count, dtype=torch.long)
+        every, blended = torch.arange(count, device=chosen.device), []
+        for value, candidates in zip(values, among, strict=True):
+            rows = every[(labels == value).to(every.device)] if among[1:] else every
+            part = batches.select(x, rows) if among[1:] else x
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not replayed):
+                chosen[rows], answer = self.choose(part, candidates, finished, True)
+            blended += [answer._replace(rows=rows[answer.rows])] if answer else []
+        ids = (index for index in chosen.unique().tolist() if index != _BLENDED)
+        return [*(run(i, (chosen == i).nonzero()[:, 0]) for i in ids), *blended]
 
     def joined(self, answers: list[Answer]) -> Tensor:
         """The main outputs of ``answers``, in the order of their batch."""

@@ -19,12 +19,15 @@ from avalanche_isolation._errors import IsolationError, raise_any, refusal
 from avalanche_isolation.models import state
 from avalanche_isolation.models.dispatch import Dispatcher
 from avalanche_isolation.models.dynamic import hold_still, relabel
-from avalanche_isolation.routing import InputStatistics, Router
+from avalanche_isolation.routing import ClassStatistics, Router
+from avalanche_isolation.routing.base import features_of
+from avalanche_isolation.routing.export import export_routed
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.io import files
-from avalanche_isolation.subnets.io.export import export_routed, export_subnetwork
+from avalanche_isolation.subnets.io.export import export_subnetwork
 from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.objectives import Objective, as_objective
 from avalanche_isolation.subnets.store.usage import Released, Usage, measure, released
@@ -61,7 +64,7 @@ class IsolatedModel(MultiTaskModule):
             raise refusal("model", "it is isolated already", "use it as it is")
         raise_any(model_problems(module, head))
         self.module = module
-        chosen = router if isinstance(router, Router) else InputStatistics()
+        chosen = router if isinstance(router, Router) else ClassStatistics()
         # For this package's own strategies; it is no part of the public interface.
         self.dispatcher = Dispatcher(
             module,
@@ -108,7 +111,9 @@ class IsolatedModel(MultiTaskModule):
         """Give each sample the main output of its subnetwork, as one tensor.
 
         A label that names one subnetwork selects it. A missing label, or one that
-        several share, is routed among the candidates. Logits are indexed by class id.
+        several share, is routed among the candidates. Where the router is in doubt
+        among subnetworks of one label, the sample gets log probabilities over all their
+        classes. Logits are indexed by class id.
         Classes that a subnetwork lacks get -10,000, which also pads a mixed batch.
 
         :param x: A tensor, or a tuple or dict of tensors.
@@ -181,19 +186,32 @@ class IsolatedModel(MultiTaskModule):
         return among[-1:] if self._one_network else among
 
     def route(self, x: Inputs) -> Tensor:
-        """The id of the subnetwork that ``model(x)`` uses for each sample."""
-        return self.dispatcher.choose(x, self._finished(), self.dispatcher.finished)
+        """The id of the subnetwork that the router ranks first for each sample."""
+        return self.dispatcher.choose(x, self._finished(), self.dispatcher.finished)[0]
 
     def route_scores(self, x: Inputs) -> Tensor:
-        """The router's log densities, up to a constant, as samples by subnetwork ids.
+        """The router's log scores, up to a constant, as samples by subnetwork ids.
 
         The column of a forgotten subnetwork holds minus infinity.
         """
         among, finished = self._finished(), self.dispatcher.finished
-        scores = self.dispatcher.scores(x, among, finished)
+        scores = self.dispatcher.reader(x, among, finished)[0].read(x).tasks
         by_id = scores.new_full((batches.count(x), finished.store.next_id), -math.inf)
         by_id[:, among] = scores
         return by_id
+
+    @torch.no_grad()
+    def familiarity(self, x: Inputs) -> Tensor:
+        """A number for each sample, which is lower where it is unlike every task.
+
+        A typical sample of a task has 1. Call a sample unknown below 0: that threshold
+        is set for each task so that about 3% of its held-out samples fall below it.
+        """
+        dispatcher, device = self.dispatcher, batches.main_input(x).device
+        reader, _ = dispatcher.reader(x, self._finished(), dispatcher.finished)
+        features = features_of(reader.features, x)
+        with full_precision(features[0].device):
+            return reader.familiarity(features).amax(1).to(device)
 
     def usage(self) -> Usage:
         """What each task owns, reuses and holds privately, and the size in bytes."""
@@ -232,8 +250,8 @@ class IsolatedModel(MultiTaskModule):
             if len(among) > 1 or not plain:
                 device = next(self.module.parameters()).device
                 router = self.dispatcher.router
-                scorer = finished.scorer(router, among, device) if among[1:] else None
-                return export_routed(store, among, scorer, self.objective.padding)
+                parts = finished.reader(router, among, device) if among[1:] else ()
+                return export_routed(store, among, self.objective.padding, *parts)
             task = among[0]
         task = operator.index(task)
         return relabel(export_subnetwork(store, task), store.get(task).label)

@@ -12,7 +12,7 @@ from torch import Tensor
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.models.dispatch import Dispatcher
 from avalanche_isolation.models.dynamic import hold_still
-from avalanche_isolation.routing import InputStatistics, Router
+from avalanche_isolation.routing import ClassStatistics, InputStatistics, Router
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.io.snapshot import store_from_tree, store_tree
 from avalanche_isolation.subnets.modules import named_tensors
@@ -34,7 +34,7 @@ Loaded = tuple[TaskStore, Router | None, Objective]
 def _tree(dispatcher: Dispatcher, free_weights: bool = True) -> dict[str, Any]:
     return {
         "model": store_tree(dispatcher.store, free_weights),
-        "router": dispatcher.router and type(dispatcher.router).__name__,
+        "router": dispatcher.router and dispatcher.router.name,
         "objective": describe_objective(dispatcher.objective),
     }
 
@@ -60,8 +60,10 @@ def from_tree(
     if "model" not in tree:
         reason = "it holds a baseline's checkpoint, and no isolated model"
         raise refusal(place, reason, "open it with that baseline's restore")
-    router = router or InputStatistics()
-    if tree["router"] not in (None, type(router).__name__):
+    built_in = {each.name: each for each in (ClassStatistics(), InputStatistics())}
+    if router is None or (router.name in built_in and router.name != tree["router"]):
+        router = built_in.get(tree["router"])
+    if tree["router"] not in (None, router and router.name):
         reason = f"it was trained with the router {tree['router']}"
         raise refusal(place, reason, "give that as router=")
     objective = stored_objective(tree["objective"], objective, place)

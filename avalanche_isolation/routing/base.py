@@ -94,7 +94,7 @@ class Router:
         """A module from a batch of inputs to a list of tensors, each samples by D."""
         raise NotImplementedError
 
-    def fit(self, features: Sequence[Tensor], classes: Tensor | None) -> Any:
+    def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> Any:
         """What a task stores of its samples' features, as plain data and tensors.
 
         :param classes: Each sample's class, if the objective has classes.
@@ -105,7 +105,8 @@ class Router:
         """A module from features to scores, as samples by ``fits``."""
         raise NotImplementedError
 
-    def _reader(self, routes: Sequence[Route], network: Network) -> Reader:
+    def reader(self, routes: Sequence[Route], network: Network) -> Reader:
+        """Put :meth:`features` and :meth:`scorer` together. You need not override it."""
         features = self.features(routes[0]["kind"], network)
         return Reader(features, self.scorer([route["blocks"] for route in routes]))
 

@@ -31,6 +31,9 @@ class Blend(nn.Module):
 
     same_label: Tensor
     columns: Tensor
+    shares: Tensor
+    ids: Tensor
+    lacking: Tensor
 
     def __init__(
         self,
@@ -55,6 +58,8 @@ class Blend(nn.Module):
         self.register_buffer("shares", torch.tensor(self.sizes).log())
         ids = torch.tensor(labels)
         self.register_buffer("same_label", ids[:, None] == ids)
+        self.register_buffer("ids", torch.tensor([c for own in classes for c in own]))
+        self.register_buffer("lacking", torch.bincount(self.ids) == 0)
 
     def rivals(self, scores: Tensor) -> Tensor:
         """``scores``, without the subnetworks that lack the best one's label."""
@@ -92,8 +97,6 @@ class Blend(nn.Module):
     def by_class(self, pairs: Sequence[Tensor]) -> Tensor:
         """Log probabilities by class id. Subnetworks that share a class add theirs."""
         probabilities = torch.cat(list(pairs), 1).softmax(1)
-        ids = self.columns.new_tensor([c for own in self.classes for c in own])
         zeros = (0 * probabilities[:, :1]).repeat(1, self.union[-1] + 1)
-        total = zeros.scatter_add(1, ids.expand_as(probabilities), probabilities)
-        lacking = [c not in self.union for c in range(self.union[-1] + 1)]
-        return (total + 1e-12).log().masked_fill(self.same_label.new_tensor(lacking), ABSENT)
+        total = zeros.scatter_add(1, self.ids.expand_as(probabilities), probabilities)
+        return (total + 1e-12).log().masked_fill(self.lacking, ABSENT)

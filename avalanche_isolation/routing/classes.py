@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -45,9 +45,7 @@ class _Screen(nn.Module):
     def __init__(self, kind: InputKind, side: int):
         super().__init__()
         self.key, self.side = kind.key, LARGEST_SIDE if side > LARGEST_SIDE else None
-        self.features = Features(InputKind(**{**asdict(kind), "key": None}))
-        if self.side is None:
-            self.features = Features(kind)
+        self.features = Features(replace(kind, key=None) if self.side else kind)
 
     def forward(self, x: Inputs) -> list[Tensor]:
         if self.side is not None:
@@ -228,6 +226,6 @@ class ClassStatistics(Router):
             "screen": InputStatistics().fit(features[1:], classes, None),
         }
 
-    def _reader(self, routes: Sequence[Route], network: Network) -> Reader:
+    def reader(self, routes: Sequence[Route], network: Network) -> Reader:
         features = self.features(routes[0]["kind"], network)
         return _ClassReader(features, [route["blocks"] for route in routes])

@@ -154,4 +154,4 @@ def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
     kept = (weights * found * expected).sum() / (weights * expected.square()).sum()
     spread = (weights * (found - kept * expected).square()).sum()
     factor = kept * (weights * 2 * expected).sum() / spread
-    return float(factor.nan_to_num(1, 1, 1).clamp(0.01, 1))
+    return float(factor.nan_to_num(1, 1, 1).clamp(1e-3, 1))

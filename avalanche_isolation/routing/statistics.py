@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_isolation.routing.base import Router
+from avalanche_isolation.routing.base import Network, Router
 from avalanche_isolation.routing.features import Features, InputKind
 from avalanche_isolation.subnets.batches import Inputs
 
@@ -107,21 +107,21 @@ class _Densities(nn.Module):
 
 
 class InputStatistics(Router):
-    """The router of ``router=True``: a density over fixed features of the inputs.
+    """A density over cheap, fixed features of the inputs. It tells datasets apart.
 
     Of a tuple or dict it reads the main input alone, and it skips padding.
     """
 
-    def describe(self, x: Inputs, network: nn.Module) -> Any:
-        return asdict(InputKind.of(x, network))
+    def describe(self, x: Inputs, network: Network) -> Any:
+        return asdict(InputKind.of(x, network.structure))
 
     def accepts(self, kind: Any, x: Inputs) -> bool:
         return InputKind(**kind).accepts(x)
 
-    def features(self, kind: Any) -> nn.Module:
+    def features(self, kind: Any, network: Network) -> nn.Module:
         return Features(InputKind(**kind))
 
-    def fit(self, features: Sequence[Tensor], classes: Tensor | None) -> _Fit:
+    def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> _Fit:
         groups: list[Any] = [slice(None)]
         if classes is not None:
             values, counts = classes.unique(return_counts=True)

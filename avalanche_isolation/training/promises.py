@@ -68,7 +68,7 @@ class _Check:
         options |= {"evaluator": None, "plugins": [self.interrupt]}
         return self.method(model=net, optimizer=optimizer, **options)
 
-    def train(self, strategy: Any, index: int) -> None:
+    def train(self, strategy: SupervisedTemplate, index: int) -> None:
         torch.manual_seed(index)
         strategy.train(self.stream[index], [self.benchmark.test_stream])
 

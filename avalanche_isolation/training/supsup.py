@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 from avalanche_isolation import IsolationError
 from avalanche_isolation.allocation import FrozenBase
 from avalanche_isolation.reuse import ReuseAll
+from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets import (
     Gate,
     Mask,
@@ -78,4 +79,6 @@ class SupSup(IsolatingStrategy):
 
     def __init__(self, *, rate: float = 0.5, **options: Unpack[StrategyOptions]):
         plugin = IsolationPlugin(reuse=_Supermasks(rate), allocation=FrozenBase())
+        if options.get("router", True) is True:  # Random weights make poor features.
+            options["router"] = ClassStatistics("inputs")
         super().__init__(isolation=plugin, **options)

@@ -224,10 +224,10 @@ class Pixels(nn.Module):
 
 
 class NearestMean(Router):
-    def features(self, kind):
+    def features(self, kind, network):
         return Pixels()
 
-    def fit(self, features, classes):
+    def fit(self, features, classes, kind):
         return features[0].mean(0)
 
     def scorer(self, fits):

@@ -86,11 +86,11 @@ def test_the_same_inputs_warn_only_under_new_labels(relabelled):
 
 
 @pytest.mark.parametrize("classes", [2, 10])
-def test_a_route_for_colour_images_takes_under_100_kb(classes):
+def test_input_statistics_of_colour_images_take_under_100_kb(classes):
     x = torch.randn(1200, 3, 32, 32)
     router = InputStatistics()
-    features = router.features(router.describe(x, h.cnn()))(x)
-    fit = router.fit(features, torch.arange(1200) % classes)
+    kind = {"name": "image", "size": 3}
+    fit = router.fit(router.features(kind, None)(x), torch.arange(1200) % classes, kind)
     assert 50_000 < sum(t.nbytes for block in fit for t in block.values()) < 100_000
 
 

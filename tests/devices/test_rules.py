@@ -47,7 +47,7 @@ def test_a_copy_to_mps_blocks_and_one_to_cuda_does_not(method, device, blocks):
 def test_the_router_of_a_model_on_mps_runs_on_the_cpu():
     x = torch.randn(4, *h.IMAGE)
     on_mps = SimpleNamespace(device=MPS)
-    features = mock.Mock(return_value=[torch.zeros(4, 2)])
+    features = mock.Mock(return_value=[torch.zeros(4, 2)], is_network=False)
     with (
         mock.patch.object(batches, "main_input", return_value=on_mps),
         mock.patch.object(batches, "count", return_value=4),

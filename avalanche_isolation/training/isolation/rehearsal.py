@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from avalanche_isolation._errors import IsolationError, Problem, raise_any, refusal
 from avalanche_isolation.models.dispatch import Dispatcher
-from avalanche_isolation.routing.base import Scorer, working_device
+from avalanche_isolation.routing.base import Network, working_device
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active import preflight
 from avalanche_isolation.subnets.active.fitting import optimizer_like
@@ -112,13 +112,14 @@ def _rehearse_route(
 ) -> None:
     router: Any = dispatcher.router
     try:
-        kind = input_kind(router, store, x, dispatcher.module)
+        kind = input_kind(router, store, x)
         if not router.accepts(kind, x):
             reason = f"a batch of {batches.describe(x)} is unlike earlier tasks"
             raise refusal("router", reason, "use one kind of input, or router=False")
-        route, _ = fit_route(router, kind, [(x, y)], dispatcher.objective)
+        route, _ = fit_route(router, store, [(x, y)], dispatcher.objective)
         files.flatten(route)
-        Scorer(router, [route]).to(working_device(y.device)).scores(x)
+        reader = router.reader([route], Network(store))
+        reader.to(working_device(y.device, reader.features)).read(x)
     except IsolationError:
         raise
     except Exception as error:

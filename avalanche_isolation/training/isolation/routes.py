@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.routing.base import (
+    Network,
     Route,
     Router,
-    Scorer,
     features_of,
     usable_rows,
     working_device,
@@ -43,29 +44,32 @@ class Evidence(NamedTuple):
         return Evidence([block[rows] for block in self.features], classes)
 
 
-def input_kind(router: Router, store: TaskStore, x: Inputs, network: nn.Module) -> Any:
+def input_kind(router: Router, store: TaskStore, x: Inputs) -> Any:
     """The kind of the earlier tasks' inputs, or else that of ``x``."""
     routes = (s.route for s in store.subnetworks.values() if s.route is not None)
     route = next(routes, None)
-    return router.describe(x, network) if route is None else route["kind"]
+    return router.describe(x, Network(store)) if route is None else route["kind"]
 
 
 def _fitted(router: Router, kind: Any, evidence: Evidence) -> Route:
     with full_precision(torch.device("cpu")):
-        fit = router.fit(*evidence)
+        fit = router.fit(*evidence, kind)
     return {"kind": kind, "blocks": batches.map_tensors(Tensor.cpu, fit)}
 
 
 def fit_route(
     router: Router,
-    kind: Any,
+    store: TaskStore,
     samples: Iterable[tuple[Inputs, Tensor]],
     objective: Objective,
 ) -> tuple[Route, Evidence]:
     """Fit a route to one experience, without the samples that would ruin it."""
-    features, parts, classes = router.features(kind).eval(), [], []
-    for x, y in samples:
-        parts.append(features_of(features.to(working_device(y.device)), x))
+    first = next(later := iter(samples))
+    kind, parts, classes = input_kind(router, store, first[0]), [], []
+    features = router.features(kind, Network(store)).eval()
+    features.to(working_device(first[1].device, features))
+    for x, y in itertools.chain([first], later):
+        parts.append(features_of(features, x))
         classes.append(objective.classes(y))
     blocks = [torch.cat(block).cpu() for block in zip(*parts, strict=True)]
     known = None if classes[0] is None else torch.cat(classes).cpu()  # type: ignore[arg-type]
@@ -94,8 +98,8 @@ def warn_if_confused(
     routes: Sequence[Any] = [store.subnetworks[i].route for i in (*older, index)]
     unbiased = _fitted(router, routes[-1]["kind"], evidence.rows(slice(count, None)))
     with full_precision(torch.device("cpu")):
-        scorer = Scorer(router, [*routes[:-1], unbiased]).cpu()
-        scores = scorer.score(evidence.rows(slice(count)).features)
+        reader = router.reader([*routes[:-1], unbiased], Network(store))
+        scores = reader.score(evidence.rows(slice(count)).features).tasks
     shares = (scores[:, :-1] > scores[:, -1:]).float().mean(0)
     rival, share = older[int(shares.argmax())], float(shares.max())
     if share >= _CONFUSED and score(rival) < 0.7 * score(index):

@@ -40,7 +40,7 @@ class StrategyOptions(TypedDict, total=False):
     distributed: bool
 
 
-def inherit_arguments(strategy: Any, parent: Any) -> None:
+def inherit_arguments(strategy: type[Any], parent: type[Any]) -> None:
     """Spell out in a strategy's signature and docstring what its ``**options`` are."""
     own = inspect.signature(strategy.__init__)
     named = [p for p in own.parameters.values() if p.kind is not p.VAR_KEYWORD]

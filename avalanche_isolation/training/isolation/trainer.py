@@ -255,12 +255,8 @@ class TaskTrainer:
         route = evidence = None
         if router is not None and not task.store.sharing.head:
             with self._trial("route"):
-                first = next(later := _first(plain(), routes.FIT_SAMPLES))
-                kind = routes.input_kind(router, task.store, first[0], task.module)
-                samples = itertools.chain([first], later)
-                route, evidence = routes.fit_route(
-                    router, kind, samples, self.setup.objective
-                )
+                samples, objective = _first(plain(), routes.FIT_SAMPLES), self.setup.objective
+                route, evidence = routes.fit_route(router, task.store, samples, objective)
         store = task.finished(
             preprocessing, class_names=class_names, route=self.ranks.agreed(route)
         )
