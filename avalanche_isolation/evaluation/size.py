@@ -50,8 +50,11 @@ def task_bytes(model: nn.Module) -> list[int]:
     """The bytes that each task has for itself; none where tasks share everything.
 
     A subnetwork has its private tensors, masks, changes and route, and the shared
-    weights that it owns. With a network for each task, it is that network.
+    weights that it owns. With a network for each task, it is that network. A model
+    that knows better may have a method of this name.
     """
+    if callable(own_count := getattr(model, "task_bytes", None)):
+        return list(own_count())
     if not isinstance(model, IsolatedModel):
         separate = (
             getattr(model, "networks", ()) if hasattr(model, "by_experience") else ()

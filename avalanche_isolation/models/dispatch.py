@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.routing.base import Network, Reader, Reading, Router, working_device
+from avalanche_isolation.routing.base import (
+    Network,
+    Reader,
+    Reading,
+    Router,
+    working_device,
+)
 from avalanche_isolation.routing.blending import Blend
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.task import ActiveTask
@@ -254,7 +260,9 @@ class Dispatcher:
         reading = Reading(scores[rows], evidence[rows])
         pairs, dtype = finished.pairs(batches.select(x, rows), among, blend, reading)
         output = blend.by_class(pairs).to(dtype)
-        return chosen.index_fill(0, rows, _BLENDED), Answer(rows, output, blend.union, False)
+        return chosen.index_fill(0, rows, _BLENDED), Answer(
+            rows, output, blend.union, False
+        )
 
     def answers(self, x: Inputs, labels: Any, training: bool) -> list[Answer]:
         """Answer a batch with one label, a label for each sample, or ``None``."""

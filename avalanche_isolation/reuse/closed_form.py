@@ -37,6 +37,24 @@ class HeadFit:
         if head.bias is not None:
             head.bias.copy_(self.bias)
 
+    @torch.no_grad()
+    def averaged(
+        self, head: nn.Linear, features: Tensor, outputs: Sequence[int]
+    ) -> HeadFit:
+        """The mean of this fit and a trained head, at the scale of the head's outputs.
+
+        Features that were trained on these samples make the fit too sure of itself.
+        """
+        x, rows = features.cpu().double(), list(outputs)
+        own, other = self.weight.double(), head.weight.cpu().double()
+        sizes = [(x @ weight[rows].T).std(0).norm() for weight in (own, other)]
+        scale = (sizes[1] / sizes[0]).nan_to_num(1).clamp(max=1)
+        exact = (scale * own + other) / 2
+        weight = _half_if_possible(exact)
+        bias = 0 if head.bias is None else head.bias.cpu()
+        bias = (scale * self.bias + bias) / 2 + (exact - weight) @ x.mean(0)
+        return HeadFit(weight.float(), bias.float(), self.error)
+
 
 def _goals(
     objective: Objective, y: Tensor, outputs: Sequence[int]

@@ -20,8 +20,9 @@ from avalanche_isolation.subnets.weights import Mask, TaskWeights
 _FIT_SAMPLES = 16_384  # The closed form reads no more.
 _SOLVED, _EASY = 0.03, 0.1  # Errors of the closed form.
 _HARDEST = 800  # A task on which it gets so many samples wrong has the whole budget.
-_SHARE_A_STEP = 1.2e-2  # Of the budget. Hiding weights faster wrecks the features.
-_RAMP, _LONGEST_RAMP = 0.7, 150  # The part of the run, and the steps, to full size.
+_SHARE_A_STEP = 1e-2  # Of the budget. Hiding weights faster wrecks the features.
+_RAMP = 0.7  # The part of the run after which the mask has its full size.
+_MARGIN = 0.03  # A mask must lower the validation loss by this share to be kept.
 _RANKED = 100_000  # About so many scores are sampled to find the threshold.
 _SOFTENINGS = (1.0, 0.8, 0.6, 0.45, 0.33)
 _FITTED_HEAD_RATE, _NEW_HEAD_RATE = 0.01, 0.1  # Of the head's root mean square.
@@ -39,15 +40,14 @@ class _Evidence:
         self.rows: Tensor | None = None
         self.columns: Tensor | None = None
 
-    def add(self, scores: Tensor, rate: float, measure: bool) -> None:
+    def add(self, scores: Tensor, rate: float, weight: float) -> None:
         assert scores.grad is not None
         gradient = scores.grad.view(len(scores), -1)
-        if self.rows is None or self.columns is None:
-            self.rows, self.columns = self._means(gradient)
-        elif measure:
-            rows, columns = self._means(gradient)
-            self.rows.lerp_(rows, 0.25)
-            self.columns.lerp_(columns, 0.25)
+        rows, columns = self._means(gradient)
+        self.rows = rows if self.rows is None else self.rows.lerp_(rows, weight)
+        self.columns = (
+            columns if self.columns is None else self.columns.lerp_(columns, weight)
+        )
         mean = self.rows.mean() + 1e-30
         gradient.mul_((self.rows + 0.01 * mean).rsqrt())
         by_column = (self.columns / mean + 0.01).rsqrt()
@@ -72,7 +72,7 @@ class _GraftGate(Gate):
     ):
         super().__init__()
         self.share, self.patience = share, patience
-        self.ramp = min(_RAMP * trial.steps * trial.epochs, _LONGEST_RAMP)
+        self.pace = 1 / min(_RAMP * trial.steps * trial.epochs, 1 / _SHARE_A_STEP)
         weights = {
             name: layer.values
             for name, layer in trial.layers.items()
@@ -91,7 +91,7 @@ class _GraftGate(Gate):
         self.optimizer = torch.optim.Adam(self.head, self.rate)
         self.softenings = _SOFTENINGS if trial.head is not None else (1.0,)
         self.steps = self.waited = 0
-        self.best_loss = math.inf
+        self.best_loss = self.to_beat = math.inf
         self.best_bits: dict[str, Tensor] = {}
         self.best_head = [p.detach().clone() for p in self.head]
 
@@ -109,25 +109,33 @@ class _GraftGate(Gate):
 
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
         assert self.optimizer is not None
-        rate = 1 - step.progress * self.steps / (self.steps + 1)
+        # An epoch's last batch may hold a few samples, whose gradient is mostly noise.
+        rate = (1 - step.progress * self.steps / (self.steps + 1)) * step.fullness
+        weight = max(0.1, 1 / (self.steps + 1)) * step.fullness
         self.optimizer.param_groups[0]["lr"] = self.rate * rate
         super().step(layers, step)  # It leaves the user's optimizer no gradient.
-        for scores, evidence in zip(self.scores, self.evidence, strict=True):
-            if scores.grad is not None:
-                evidence.add(scores, rate, self.steps < 4 or self.steps % 2 == 0)
+        graded = [
+            pair
+            for pair in zip(self.scores, self.evidence, strict=True)
+            if pair[0].grad is not None
+        ]
+        for scores, evidence in graded:
+            evidence.add(scores, rate, weight)
         self.zero_grad()
         self.steps += 1
-        if self.types:
+        if graded:
             stride = 53 if sum(s.numel() for s in self.scores) > 10 * _RANKED else 1
             sample = torch.cat([scores.view(-1)[::stride] for scores in self.scores])
-            hidden = len(sample) * self.share * min(self.steps / self.ramp, 1)
+            hidden = len(sample) * self.share * min(self.steps * self.pace, 1)
             self.threshold.copy_(kth_largest(sample, int(hidden) + 1).clamp(min=0))
 
     def judge(self, loss: float, softening: float) -> None:
         """Keep the present state if ``loss`` is the lowest so far."""
-        self.waited += 1
+        self.waited = 0 if loss < self.to_beat else self.waited + 1
+        if self.steps or self.patience == 1:  # A hard task may get worse before better.
+            self.to_beat = min(loss, self.to_beat)
         if loss < self.best_loss or self.patience is None:
-            self.best_loss, self.waited = loss, 0
+            self.best_loss = loss
             self.best_head = [softening * p.detach() for p in self.head]
             pairs = zip(self.types, self.scores, strict=True) if self.steps else ()
             seen = {name: scores.detach() <= self.threshold for name, scores in pairs}
@@ -173,7 +181,9 @@ class Grafting(ReuseAll):
         if error <= _SOLVED:
             return 0.0
         need = math.sqrt(error * trial.samples / _HARDEST)
-        return self.budget * min(need, _SHARE_A_STEP * trial.steps * trial.epochs, 1)
+        return self.budget * min(
+            need, _SHARE_A_STEP * _RAMP * trial.steps * trial.epochs, 1
+        )
 
     def _patience(self, error: float) -> int | None:
         """The epochs without a better validation loss after which training ends."""
@@ -194,6 +204,7 @@ class Grafting(ReuseAll):
             output = trial.head(held[0]).detach()
             losses = [trial.loss(output * s, held[1]) for s in gate.softenings]
             gate.judge(*min(zip(losses, gate.softenings, strict=True)))
+            gate.best_loss -= _MARGIN * abs(gate.best_loss)
         return gate
 
     def finish(self, trial: Trial) -> None:
@@ -204,4 +215,7 @@ class Grafting(ReuseAll):
         if not any(layer.changes for layer in trial.layers.values()):
             self._fit(trial, *base)
         elif trial.has_usual_criterion:
-            self._fit(trial, *trial.head_inputs(_FIT_SAMPLES))
+            features, y = trial.head_inputs(_FIT_SAMPLES)
+            fit = fit_head(trial.head, features, y, trial.objective, trial.classes)
+            if fit is not None:
+                fit.averaged(trial.head, features, trial.classes).write(trial.head)

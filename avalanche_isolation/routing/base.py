@@ -55,7 +55,9 @@ class Network:
     def base(self) -> tuple[nn.Module, batches.Calling]:
         """A copy in evaluation mode with the base's weights, and how to call it."""
         store = self._store
-        return build_copy(store, None, shared_weights(store, None)), store.layout.calling
+        return build_copy(
+            store, None, shared_weights(store, None)
+        ), store.layout.calling
 
 
 class Reading(NamedTuple):
@@ -111,7 +113,9 @@ class Router:
         return Reader(features, self.scorer([route["blocks"] for route in routes]))
 
 
-def working_device(device: torch.device, features: nn.Module | None = None) -> torch.device:
+def working_device(
+    device: torch.device, features: nn.Module | None = None
+) -> torch.device:
     """Where a router runs. MPS cannot pool an image whose size does not divide."""
     pools = device.type == "mps" and not getattr(features, "is_network", False)
     return torch.device("cpu") if pools else device

@@ -84,7 +84,9 @@ class Blend(nn.Module):
         """
         listed, pairs = self.shortlist(scores), []
         evidence = torch.cat([evidence, scores - self.shares], 1)
-        parts = evidence.index_select(1, self.columns).clamp(min=-1e30).split(self.sizes, 1)
+        parts = (
+            evidence.index_select(1, self.columns).clamp(min=-1e30).split(self.sizes, 1)
+        )
         for place, output in enumerate(logits):
             within = parts[place].log_softmax(1)  # It stands in where nothing ran.
             if output is not None:

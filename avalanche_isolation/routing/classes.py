@@ -81,7 +81,9 @@ class _ClassReader(Reader):
 
     def __init__(self, features: nn.Module, fits: Sequence[Mapping[str, Any]]):
         self.fits = [fit["gaussians"] for fit in fits]
-        known = sorted(math.log(fit["temperature"]) for fit in fits if fit["temperature"])
+        known = sorted(
+            math.log(fit["temperature"]) for fit in fits if fit["temperature"]
+        )
         temperature = math.exp(sum(known) / len(known)) if known else _USUAL_TEMPERATURE
         scorer = gaussians.Discriminant(self.fits, _SHARPENING * temperature)
         super().__init__(features, scorer)
@@ -100,13 +102,17 @@ class _ClassReader(Reader):
         scores = scores - scores.amax(1, keepdim=True).clamp(min=-1e30)
         return scores, (scores > -SURE).sum(1, keepdim=True) == 1
 
-    def _joined(self, evidence: Tensor, screen: Any = None, sure: Any = None) -> Reading:
+    def _joined(
+        self, evidence: Tensor, screen: Any = None, sure: Any = None
+    ) -> Reading:
         parts = finite_scores(evidence).split(self.sizes, 1)
         parts = [parts[place] for place in range(len(self.sizes))]
         if screen is not None:
             parts = [
                 screen[:, place, None] + part.masked_fill(sure, -math.log(size))
-                for place, (part, size) in enumerate(zip(parts, self.sizes, strict=True))
+                for place, (part, size) in enumerate(
+                    zip(parts, self.sizes, strict=True)
+                )
             ]
         tasks = torch.stack([part.logsumexp(1) for part in parts], 1)
         return Reading(tasks, None if self.classes is None else torch.cat(parts, 1))
@@ -134,7 +140,9 @@ class _ClassReader(Reader):
                 self.closeness = [novelty.Closeness(f).to(device) for f in self.fits]
         scores = [
             (closeness(features[0]) - edge) / spread
-            for closeness, (edge, spread) in zip(self.closeness, self.scales, strict=True)
+            for closeness, (edge, spread) in zip(
+                self.closeness, self.scales, strict=True
+            )
         ]
         return finite_scores(torch.stack(scores, 1))
 
@@ -163,7 +171,9 @@ class ClassStatistics(Router):
         if not problems and (size or 0) > _LARGEST_SIZE:
             remedy = f"give at most {_LARGEST_SIZE}"
             problems.append(Problem("size", f"{size} is out of range", remedy))
-        self.module = clone(features).eval() if isinstance(features, nn.Module) else None
+        self.module = (
+            clone(features).eval() if isinstance(features, nn.Module) else None
+        )
         if self.module is None and features not in ("auto", "inputs", "base"):
             remedy = 'give "auto", "inputs", "base" or a module'
             problems.append(Problem("features", f"{features!r:.60} is unknown", remedy))
@@ -181,7 +191,11 @@ class ClassStatistics(Router):
         if source == "base" and not network.is_base:
             reason = "this method trains the network, so it has no frozen base"
             raise refusal("router", reason, 'use Graft, or features="inputs"')
-        taps = find_taps(network, x) if network.is_base and source in ("auto", "base") else []
+        taps = (
+            find_taps(network, x)
+            if network.is_base and source in ("auto", "base")
+            else []
+        )
         source = "base" if taps else "module" if source == "module" else "inputs"
         size = min(16 * max(round(network.size**0.5 / 50), 1), 256)
         image = kind.name == "image"

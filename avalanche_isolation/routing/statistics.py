@@ -121,7 +121,9 @@ class InputStatistics(Router):
     def features(self, kind: Any, network: Network) -> nn.Module:
         return Features(InputKind(**kind))
 
-    def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> _Fit:
+    def fit(
+        self, features: Sequence[Tensor], classes: Tensor | None, kind: Any
+    ) -> _Fit:
         groups: list[Any] = [slice(None)]
         if classes is not None:
             values, counts = classes.unique(return_counts=True)

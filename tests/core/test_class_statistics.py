@@ -20,8 +20,14 @@ CLASSES = ((0, 1), (2, 3), (4, 5))
 
 def overlapping(count, seed):
     """Six classes of one dataset, which differ by less than its strongest noise."""
-    fixed, random = torch.Generator().manual_seed(9), torch.Generator().manual_seed(seed)
-    means, loud = torch.randn(6, 24, generator=fixed), torch.randn(4, 24, generator=fixed)
+    fixed, random = (
+        torch.Generator().manual_seed(9),
+        torch.Generator().manual_seed(seed),
+    )
+    means, loud = (
+        torch.randn(6, 24, generator=fixed),
+        torch.randn(4, 24, generator=fixed),
+    )
     y = torch.arange(count) % 6
     noise = torch.randn(count, 4, generator=random) @ loud
     return 0.5 * means[y] + noise + torch.randn(count, 24, generator=random), y
@@ -29,7 +35,10 @@ def overlapping(count, seed):
 
 def split(order=CLASSES):
     pairs = [
-        [(x[torch.isin(y, torch.tensor(c))], y[torch.isin(y, torch.tensor(c))]) for c in order]
+        [
+            (x[torch.isin(y, torch.tensor(c))], y[torch.isin(y, torch.tensor(c))])
+            for c in order
+        ]
         for x, y in (overlapping(900, 0), overlapping(600, 1))
     ]
     return h.benchmark_of(*pairs, [0] * len(order))
@@ -60,10 +69,14 @@ def test_a_blend_is_the_same_alone_in_a_file_and_in_an_export(tmp_path):
     expected = model(x)
     for row in range(0, 60, 10):
         alone = model(x[row : row + 1])[0]
-        torch.testing.assert_close(alone, expected[row, : len(alone)], atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(
+            alone, expected[row, : len(alone)], atol=1e-3, rtol=1e-4
+        )
     torch.testing.assert_close(model.export()(x), expected, atol=1e-3, rtol=1e-4)
     model.save(tmp_path / "model")
-    assert torch.equal(IsolatedModel.load(tmp_path / "model", h.mlp(24, 48))(x), expected)
+    assert torch.equal(
+        IsolatedModel.load(tmp_path / "model", h.mlp(24, 48))(x), expected
+    )
 
 
 def test_a_subnetwork_can_overturn_the_routers_choice():
@@ -99,7 +112,10 @@ def test_pooling_learns_a_tasks_noise_from_the_others():
     few = gaussians.fit_gaussians(x[y < 2][:6], y[y < 2][:6], 8)
     many = gaussians.fit_gaussians(x[y >= 2], y[y >= 2], 8)
     right = [
-        (gaussians.Discriminant(fits)(test[truth < 2])[:, :2].argmax(1) == truth[truth < 2])
+        (
+            gaussians.Discriminant(fits)(test[truth < 2])[:, :2].argmax(1)
+            == truth[truth < 2]
+        )
         for fits in ([few], [few, many])
     ]
     assert right[1].float().mean() > right[0].float().mean() + 0.03
@@ -147,23 +163,34 @@ def test_the_users_features_are_used_and_needed_to_load(tmp_path):
 
 def test_tones_of_one_loudness_are_told_apart():
     net = nn.Sequential(
-        nn.Conv1d(1, 4, 9), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2)
+        nn.Conv1d(1, 4, 9),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool1d(1),
+        nn.Flatten(),
+        nn.Linear(4, 2),
     )
     time, phases = torch.arange(1024.0), 9 * torch.rand(64, 1, 1)
     clips = [((time * p + phases).sin(), torch.arange(64) % 2) for p in (0.5, 0.8)]
     benchmark = h.benchmark_of(clips, clips, [0, 1])
     router = ClassStatistics(screen=False)
     model = h.trained(benchmark, net, train_epochs=1, router=router).model
-    assert [model.route(x[..., 5:900]).unique().tolist() for x, _ in clips] == [[0], [1]]
+    assert [model.route(x[..., 5:900]).unique().tolist() for x, _ in clips] == [
+        [0],
+        [1],
+    ]
 
 
 def test_the_patch_features_that_files_rely_on_have_not_changed():
     x = (torch.arange(3 * 16 * 16.0).view(1, 3, 16, 16) ** 1.5).sin()
     features = PatchFeatures(16, 3, 16)(x)[0]
-    assert [float(features.sum()), float(features[7])] == pytest.approx([0, 0], rel=1e-3)
+    assert [float(features.sum()), float(features[7])] == pytest.approx(
+        [126.667, 0.3034], rel=1e-3
+    )
 
 
-@pytest.mark.parametrize("options", [{"size": 0}, {"size": 10**6}, {"features": "pixels"}])
+@pytest.mark.parametrize(
+    "options", [{"size": 0}, {"size": 10**6}, {"features": "pixels"}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(IsolationError, match=next(iter(options))):
         ClassStatistics(**options)

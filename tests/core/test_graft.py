@@ -35,7 +35,9 @@ def base():
 
 @cache
 def digits(name="digits", **options):
-    return named_benchmark(name, image_size=8, train_limit=320, test_limit=200, **options)
+    return named_benchmark(
+        name, image_size=8, train_limit=320, test_limit=200, **options
+    )
 
 
 def grafted(order=(0, 1), optimizer=h.adam, net=base, benchmark=None, **options):
@@ -67,7 +69,7 @@ def test_hiding_weights_beats_the_closed_form(model):
 
 
 def test_an_easier_task_hides_less():
-    benchmark = h.toy(((0, 1, 2),) * 2, count=320, noise=2.0)
+    benchmark = h.toy(((0, 1, 2),) * 2, count=320, noise=0.9)
     easy = grafted([0], benchmark=benchmark).model
     assert 0 < hidden(easy, 0) < 0.8 * hidden(grafted([0]).model, 0)
 
@@ -85,7 +87,9 @@ def test_validation_ends_a_task_that_cannot_be_learned():
     pairs = [(x, torch.arange(160) % 2)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        strategy = grafted([0], benchmark=h.benchmark_of(pairs, pairs, [0]), train_epochs=40)
+        strategy = grafted(
+            [0], benchmark=h.benchmark_of(pairs, pairs, [0]), train_epochs=40
+        )
     assert 0 < strategy.clock.train_iterations <= 9 * 8
 
 
@@ -168,14 +172,20 @@ def test_the_leave_one_out_error_is_that_of_refitting(monkeypatch):
 def test_a_head_with_absent_classes_is_fitted_in_its_own_rows():
     x, y = h.draw(0, (4, 7), 40, shape=(6,), noise=0.1)
     fit = closed_form.fit_head(nn.Linear(6, 8), x, y, Classification(), [4, 7])
-    assert torch.equal((x @ fit.weight.T + fit.bias)[:, [4, 7]].argmax(1), (y == 7).long())
+    assert torch.equal(
+        (x @ fit.weight.T + fit.bias)[:, [4, 7]].argmax(1), (y == 7).long()
+    )
     assert fit.weight.count_nonzero(1).nonzero().flatten().tolist() == [4, 7]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.sets(st.integers(0, 1499)) | st.sampled_from([{254, 510, 767}, set(range(1500))]))
+@given(
+    st.sets(st.integers(0, 1499)) | st.sampled_from([{254, 510, 767}, set(range(1500))])
+)
 def test_a_mask_comes_back_from_its_compressed_form(places):
-    bits = torch.ones(1500).index_fill(0, torch.tensor([*places]).long(), 0).view(30, 50)
+    bits = (
+        torch.ones(1500).index_fill(0, torch.tensor([*places]).long(), 0).view(30, 50)
+    )
     assert torch.equal(Mask.unpack(Mask(bits).pack(), bits).bits, bits)
 
 

@@ -33,6 +33,7 @@ from avalanche_isolation.experiments.running.stock_strategies import (
     stock_name,
 )
 from avalanche_isolation.models import Backbone
+from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
@@ -230,6 +231,9 @@ def _method_options(
         options.setdefault("expected_tasks", "stream")
     if options.get("expected_tasks") == "stream":
         options["expected_tasks"] = len(benchmark.train_stream)
+    if isinstance(router := options.get("router"), dict):
+        raise_any(_unknown(router, parameters(ClassStatistics)))
+        options["router"] = ClassStatistics(**router)
     if "shared_head" in known:
         options.setdefault("shared_head", benchmark.info.scenario != "task")
     if "batch_statistics" in known:

@@ -20,11 +20,13 @@ class Step:
     :param progress: The share of the time before pruning that has passed.
     :param lr: The present learning rate of the user's first parameter group.
     :param error: Gives 1 minus the objective's score on the batch.
+    :param fullness: The batch's samples, as a share of the usual number.
     """
 
     progress: float
     lr: float
     error: Callable[[], Tensor]
+    fullness: float = 1.0
 
 
 class Gate(nn.Module):

@@ -99,8 +99,13 @@ class Trial:
     @property
     def head_parameters(self) -> list[nn.Parameter]:
         """The parameters of the task's own head, for a gate that trains them."""
-        layout, parameters = self._task.store.layout, self._task.module.named_parameters()
-        return [p for n, p in parameters if n in layout.private and layout.head.holds(n)]
+        layout, parameters = (
+            self._task.store.layout,
+            self._task.module.named_parameters(),
+        )
+        return [
+            p for n, p in parameters if n in layout.private and layout.head.holds(n)
+        ]
 
     @property
     def has_usual_criterion(self) -> bool:
@@ -176,7 +181,9 @@ class Trial:
         return fitting.means(sums, count)
 
     @torch.no_grad()
-    def _outputs(self, held_out: bool = True) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+    def _outputs(
+        self, held_out: bool = True
+    ) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
         samples = self._setup.held_out if held_out else self._setup.plain
         if samples is None:
             reason = "no samples are held out at this point"
@@ -186,9 +193,7 @@ class Trial:
         for x, y in samples():
             yield x, self._task.evaluate(x, weights), y
 
-    def _received(
-        self, limit: float, held_out: bool
-    ) -> tuple[tuple[Tensor, ...], ...]:
+    def _received(self, limit: float, held_out: bool) -> tuple[tuple[Tensor, ...], ...]:
         """Batches of inputs, of what the head receives for them, and of targets."""
         task, rows, count = self._task, [], 0
         seen: list[Tensor] = []
@@ -199,7 +204,9 @@ class Trial:
                 )
                 hooks.enter_context(hook)
             for x, output, y in self._outputs(held_out):
-                rows.append((main_input(x)[: len(y) * held_out], (seen or [output])[-1], y))
+                rows.append(
+                    (main_input(x)[: len(y) * held_out], (seen or [output])[-1], y)
+                )
                 seen.clear()
                 if (count := count + len(y)) >= limit:
                     break
@@ -224,7 +231,10 @@ class Trial:
         total = sum(count for count, _ in rows)
         weights = [1 if self._setup.stepping.sums else n / total for n, _ in rows]
         return [
-            sum(weight * row[place] for weight, (_, row) in zip(weights, rows, strict=True))
+            sum(
+                weight * row[place]
+                for weight, (_, row) in zip(weights, rows, strict=True)
+            )
             for place in range(len(scales))
         ]
 

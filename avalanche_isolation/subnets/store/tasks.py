@@ -188,7 +188,9 @@ class TaskStore:
 def compact(tensor: Tensor, sharing: Sharing) -> Tensor:
     """A copy of a private tensor; on a frozen base, in half precision if that is exact."""
     tensor = tensor.detach()
-    exact = sharing.base and tensor.is_floating_point() and (tensor.half() == tensor).all()
+    exact = (
+        sharing.base and tensor.is_floating_point() and (tensor.half() == tensor).all()
+    )
     return tensor.to(torch.float16 if exact else tensor.dtype, copy=True)
 
 

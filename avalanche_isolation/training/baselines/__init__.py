@@ -5,7 +5,10 @@ from avalanche_isolation.training.baselines.fine_tuning import FineTuning
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.independent import Independent
 from avalanche_isolation.training.baselines.lwf import FairLwF
+from avalanche_isolation.training.baselines.nearest_mean import NearestMean
 from avalanche_isolation.training.baselines.packnet import FairPackNet
+from avalanche_isolation.training.baselines.ranpac import RanPAC
+from avalanche_isolation.training.baselines.streaming_lda import StreamingLDA
 
 __all__ = [
     "FairEWC",
@@ -13,5 +16,8 @@ __all__ = [
     "FairPackNet",
     "FineTuning",
     "Independent",
+    "NearestMean",
+    "RanPAC",
+    "StreamingLDA",
     "TaskHeads",
 ]

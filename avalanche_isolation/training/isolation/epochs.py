@@ -196,9 +196,9 @@ class EpochDriver:
         assert trainer is not None
         steps = self.base_epochs * stepping_of(strategy).steps(len(strategy.dataloader))
         rates = [group["lr"] for group in strategy.optimizer.param_groups]
-        trainer.step(
-            min((trainer.steps + 1) / steps, 1), rates, strategy.loss, self._score
-        )
+        progress = min((trainer.steps + 1) / steps, 1)
+        fullness = min(len(strategy.mb_y) / strategy.train_mb_size, 1)
+        trainer.step(progress, rates, strategy.loss, self._score, fullness)
 
     def _score(self) -> Tensor:
         return self.dispatcher.objective.score(

@@ -17,7 +17,11 @@ from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.models.dispatch import Context, Dispatcher
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.randomness import random_state, reseed, set_random_state
+from avalanche_isolation.subnets.randomness import (
+    random_state,
+    reseed,
+    set_random_state,
+)
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training.isolation import checks, other_plugins, stock_metrics
 from avalanche_isolation.training.isolation.criterion import TaskCriterion

@@ -135,11 +135,13 @@ class TaskTrainer:
         rates: list[float],
         loss: Tensor,
         score: Callable[[], Tensor],
+        fullness: float = 1.0,
     ) -> None:
         """Called for each step, once its gradients are ready.
 
         :param progress: The share of the time before pruning that it completes.
         :param score: Gives the objective's score on its batch.
+        :param fullness: That batch's samples, as a share of the usual number.
         """
         self.setup.rates = rates
         self._peak_rates = list(map(max, self._peak_rates, rates))
@@ -148,7 +150,8 @@ class TaskTrainer:
             self._check_finite([self.ranks.mean(loss)])
         self.steps += 1
         if gates := self.task.gates:
-            step = Step(progress, rates[0], lambda: self.ranks.mean(1 - score()))
+            mean = self.ranks.mean
+            step = Step(progress, rates[0], lambda: mean(1 - score()), fullness)
             with torch.no_grad():
                 self.ranks.average_gradients(gates)
                 for gate in gates if self._scale.unscale(gates) else ():
@@ -255,8 +258,13 @@ class TaskTrainer:
         route = evidence = None
         if router is not None and not task.store.sharing.head:
             with self._trial("route"):
-                samples, objective = _first(plain(), routes.FIT_SAMPLES), self.setup.objective
-                route, evidence = routes.fit_route(router, task.store, samples, objective)
+                samples, objective = (
+                    _first(plain(), routes.FIT_SAMPLES),
+                    self.setup.objective,
+                )
+                route, evidence = routes.fit_route(
+                    router, task.store, samples, objective
+                )
         store = task.finished(
             preprocessing, class_names=class_names, route=self.ranks.agreed(route)
         )
