@@ -98,7 +98,7 @@ class Finished(ModuleCache):
     def reader(
         self, router: Router | None, among: list[int], device: Any
     ) -> tuple[Reader, Blend | None]:
-        """What scores inputs on ``device`` for ``among``, and what joins their answers."""
+        """What scores ``among`` on ``device``, and what joins their answers."""
         subnetworks = [self.store.subnetworks[index] for index in among]
         routes: Any = [subnetwork.route for subnetwork in subnetworks]
         if router is None or None in routes:
@@ -121,7 +121,7 @@ class Finished(ModuleCache):
     def pairs(
         self, x: Inputs, among: list[int], blend: Blend, reading: Reading
     ) -> tuple[list[Tensor], torch.dtype]:
-        """Run each sample's shortlist, for :meth:`Blend.pairs` and the outputs' type."""
+        """Run each sample's shortlist. Return :meth:`Blend.pairs`, and their type."""
         assert reading.classes is not None
         listed, dtype = blend.shortlist(reading.tasks), reading.tasks.dtype
         logits: list[Tensor | None] = [None] * len(among)

@@ -85,7 +85,7 @@ def fit_head(
     objective: Objective,
     outputs: Sequence[int],
 ) -> HeadFit | None:
-    """Fit the rows ``outputs`` of a head, or return ``None`` if targets do not allow it.
+    """Fit the rows ``outputs`` of a head, if the targets allow a closed form.
 
     The penalty and the outputs' scale are those with the lowest leave-one-out loss.
     """

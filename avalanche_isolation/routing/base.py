@@ -108,7 +108,7 @@ class Router:
         raise NotImplementedError
 
     def reader(self, routes: Sequence[Route], network: Network) -> Reader:
-        """Put :meth:`features` and :meth:`scorer` together. You need not override it."""
+        """Put :meth:`features` and :meth:`scorer` together. It needs no override."""
         features = self.features(routes[0]["kind"], network)
         return Reader(features, self.scorer([route["blocks"] for route in routes]))
 

@@ -1,7 +1,8 @@
 """Adding the router's evidence for each class to the subnetworks' own answers.
 
-A subnetwork has seen only its own classes, and the router's statistics are coarse. Where
-the router is in doubt, a few likely subnetworks run, and each class gets both scores.
+A subnetwork has seen only its own classes, and the router's statistics are coarse.
+Where the router is in doubt, a few likely subnetworks run, and each class gets both
+scores.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """A mean for each class and one covariance: what a task stores, and how tasks pool it.
 
-A task's covariance is kept as a few axes and a diagonal. Pooling adds those of the tasks
-at hand, in an order that depends on their content alone. So the result is the same in
-whatever order they were learned, and a forgotten task leaves nothing behind.
+A task's covariance is kept as a few axes and a diagonal. Pooling adds those of the
+tasks at hand, in an order that depends on their content alone. So the result is the
+same in whatever order they were learned, and a forgotten task leaves nothing behind.
 """
 
 from __future__ import annotations
@@ -133,7 +133,7 @@ class Discriminant(nn.Module):
 
 
 def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
-    """The factor that calibrates a fit's likelihoods, from samples that it has not seen.
+    """The factor that calibrates a fit's likelihoods, from samples it has not seen.
 
     The fit predicts the mean and the variance of the margin between any two classes. On
     new samples the mean is smaller and the variance larger, and the factor undoes both.

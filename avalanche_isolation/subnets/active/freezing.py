@@ -50,11 +50,21 @@ def packed_changes(gate: Gate, layers: Mapping[str, Layer]) -> dict[str, Change]
                 weights.kind, f"it cannot be stored ({error})", remedy
             ) from error
         before, after = weights.compose(values), change.unpack(values).compose(values)
-        if all_finite([before]) and not _close(after, before).all():
+        same = torch.equal(after, before) or _close(after, before).all()
+        if not same and all_finite([before]):
             reason = f"{name} changes when it is packed and unpacked"
             raise refusal(weights.kind, reason, "store all that compose reads")
         packed[name] = change
     return packed
+
+
+def _only_pruned(layer: Layer, old: Tensor, new: Tensor, retrains: bool) -> bool:
+    whole = torch.where(layer.free | layer.private, layer.parameter, layer.values)
+    returns, goes = old.abs() <= _ZERO, (new.abs() <= _ZERO) & _close(whole, old)
+    fine = _close(new, old) | returns | goes
+    if retrains:
+        fine |= (old * whole >= 0) & (old.abs() <= whole.abs())
+    return bool(fine.all())
 
 
 @torch.no_grad()
@@ -77,12 +87,7 @@ def settle(task: ActiveTask, retrains: bool) -> None:
     task.gates = nn.ModuleList()
     for name, layer in layers.items():
         old, new = before.pop(name), layer.compose(layer.reused, layer.gate)
-        whole = torch.where(layer.free | layer.private, layer.parameter, layer.values)
-        returns, goes = old.abs() <= _ZERO, (new.abs() <= _ZERO) & _close(whole, old)
-        fine = _close(new, old) | returns | goes
-        if retrains:
-            fine |= (old * whole >= 0) & (old.abs() <= whole.abs())
-        if not fine.all():
+        if not (torch.equal(new, old) or _only_pruned(layer, old, new, retrains)):
             raise refusal(
                 " and ".join(type(gate).__name__ for gate in gates),
                 f"{name} would change when the task is frozen, and not by pruning; "

@@ -26,8 +26,8 @@ class Trial:
     """A task as it stands, for a policy to fit, score and take gradients of.
 
     Nothing done to a trial reaches the task: the first method that changes something
-    makes a copy. Only :attr:`head` and :attr:`head_parameters` are the task's own. It uses the user's optimizer, criterion and transforms, and never
-    sees test data.
+    makes a copy. Only :attr:`head` and :attr:`head_parameters` are the task's own. It
+    uses the user's optimizer, criterion and transforms, and never sees test data.
 
     :ivar record: The task's record, to which a policy may add votes and probes.
     """

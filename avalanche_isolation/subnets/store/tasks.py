@@ -186,7 +186,7 @@ class TaskStore:
 
 
 def compact(tensor: Tensor, sharing: Sharing) -> Tensor:
-    """A copy of a private tensor; on a frozen base, in half precision if that is exact."""
+    """A copy of a private tensor; on a frozen base, in half precision if exact."""
     tensor = tensor.detach()
     exact = (
         sharing.base and tensor.is_floating_point() and (tensor.half() == tensor).all()

@@ -132,7 +132,10 @@ def _rehearse_route(
 def optimizer_problems(optimizer: Optimizer) -> list[Problem]:
     """Check that a trial can build an optimizer like the user's, and step it."""
     groups = [group["params"][:1] for group in optimizer.param_groups]
-    copies = [[nn.Parameter(p.detach().clone()) for p in group] for group in groups]
+    copies = [
+        [nn.Parameter(torch.atleast_1d(p.detach())[:2].clone()) for p in group]
+        for group in groups
+    ]
     try:
         copy = optimizer_like(optimizer, copies)
         for parameter in (p for group in copies for p in group):
