@@ -19,8 +19,10 @@ class AllocationPolicy(Policy):
     :cvar retraining: The share of the epochs that follows pruning by default. At 0
         the policy's gate acts until training ends.
     :cvar needs_free_weights: Refuse a task when the budget is spent.
+    :cvar online: It needs no length of the task, so it can take an online stream.
     """
 
+    online = False
     retraining = 1 / 3
     needs_free_weights = True
     sharing = Sharing()
@@ -55,6 +57,7 @@ class FrozenBase(AllocationPolicy):
     :param norms: Norms and biases are part of the base too.
     """
 
+    online = True
     retraining = 0.0
     needs_free_weights = False
     sharing = Sharing(base=True)

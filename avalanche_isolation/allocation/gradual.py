@@ -107,6 +107,7 @@ class GradualPruning(AllocationPolicy):
         then take all that is left. Without it, room is always kept for more.
     """
 
+    online = True
     retraining = 1 / 9
     needs_free_weights = False
     _tiny = PrivateLayers

@@ -78,6 +78,7 @@ class ScheduledThresholds(Thresholds):
     decides which rows and layers give way. Free weights keep their initial values.
     """
 
+    online = True
     retraining = 1 / 9
     needs_free_weights = False
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -140,6 +141,8 @@ class Dispatcher:
     at whatever moment a task begins or ends.
 
     :ivar active: The task in training, if there is one. Only its own thread calls it.
+    :ivar preview: While a task of an online stream is open, gives the finished tasks
+        with a copy of that one.
     :ivar untouched: Whether the module still holds the user's values.
     """
 
@@ -157,8 +160,18 @@ class Dispatcher:
         self.store = TaskStore.open(module, layout, Sharing(), torch.initial_seed())
         self.untouched = True
         self.active: ActiveTask | None = None
+        self.preview: Callable[[], Finished] | None = None
         self.context = Context()
         self._thread = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"preview": None}  # It leads to the strategy.
+
+    @property
+    def answering(self) -> Finished:
+        """The tasks that predict: the finished ones, and on its thread an open one."""
+        preview = self.preview if self._thread == threading.get_ident() else None
+        return self.finished if preview is None else preview()
 
     @property
     def store(self) -> TaskStore:
@@ -171,9 +184,17 @@ class Dispatcher:
 
     def begin(self, label: int, classes: list[int]) -> ActiveTask:
         """Start a task on this thread."""
-        self.untouched, self._thread = False, threading.get_ident()
-        self.active = ActiveTask(self.module, self.store, label, classes)
-        return self.active
+        self.untouched = False
+        self.resume(task := ActiveTask(self.module, self.store, label, classes))
+        return task
+
+    def resume(self, task: ActiveTask) -> None:
+        """Train a task on this thread."""
+        self.active, self._thread = task, threading.get_ident()
+
+    def pause(self) -> None:
+        """Leave an open task as it is, between two of its experiences."""
+        self.active, self.context = None, Context()
 
     def free_memory(self) -> None:
         """Drop the cached copies of finished tasks."""
@@ -184,7 +205,7 @@ class Dispatcher:
 
         Nothing of a failed or forgotten task then lingers in a ``state_dict``.
         """
-        self.active, self.context = None, Context()
+        self.active, self.preview, self.context = None, None, Context()
         if self.untouched:
             return
         store, present = self.store, named_tensors(self.module)
@@ -268,6 +289,8 @@ class Dispatcher:
         """Answer a batch with one label, a label for each sample, or ``None``."""
         finished, count = self.finished, batches.count(x)
         active = self.active if self._thread == threading.get_ident() else None
+        if self.preview is not None and not (training and active is not None):
+            finished, active = self.answering, None
         replayed = training and active is not None
 
         def run(index: int, rows: Tensor | None = None) -> Answer:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from avalanche_isolation._errors import IsolationError, raise_any, refusal
 from avalanche_isolation.models import state
-from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.models.dispatch import Dispatcher, Finished
 from avalanche_isolation.models.dynamic import hold_still, relabel
 from avalanche_isolation.routing import ClassStatistics, Router
 from avalanche_isolation.routing.base import features_of
@@ -145,7 +145,7 @@ class IsolatedModel(MultiTaskModule):
 
     def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
         """The same as ``model(x, None)``."""
-        active, finished = self.dispatcher.active, self.dispatcher.finished
+        active, finished = self.dispatcher.active, self.dispatcher.answering
         labels = {*finished.labels, *([] if active is None else [active.label])}
         return {label: self.forward(x, label) for label in sorted(labels)}
 
@@ -179,22 +179,23 @@ class IsolatedModel(MultiTaskModule):
         """Whether a router chooses among subnetworks when labels do not."""
         return self.dispatcher.router is not None and not self._one_network
 
-    def _finished(self) -> list[int]:
-        among = list(self.dispatcher.store.subnetworks)
+    def _finished(self, finished: Finished | None = None) -> list[int]:
+        among = list((finished or self.dispatcher.finished).store.subnetworks)
         if not among:
             raise refusal("model", "it holds no task", "train an experience first")
         return among[-1:] if self._one_network else among
 
     def route(self, x: Inputs) -> Tensor:
         """The id of the subnetwork that the router ranks first for each sample."""
-        return self.dispatcher.choose(x, self._finished(), self.dispatcher.finished)[0]
+        finished = self.dispatcher.answering
+        return self.dispatcher.choose(x, self._finished(finished), finished)[0]
 
     def route_scores(self, x: Inputs) -> Tensor:
         """The router's log scores, up to a constant, as samples by subnetwork ids.
 
         The column of a forgotten subnetwork holds minus infinity.
         """
-        among, finished = self._finished(), self.dispatcher.finished
+        among = self._finished(finished := self.dispatcher.answering)
         scores = self.dispatcher.reader(x, among, finished)[0].read(x).tasks
         by_id = scores.new_full((batches.count(x), finished.store.next_id), -math.inf)
         by_id[:, among] = scores
@@ -208,7 +209,8 @@ class IsolatedModel(MultiTaskModule):
         is set for each task so that about 3% of its held-out samples fall below it.
         """
         dispatcher, device = self.dispatcher, batches.main_input(x).device
-        reader, _ = dispatcher.reader(x, self._finished(), dispatcher.finished)
+        among = self._finished(finished := dispatcher.answering)
+        reader, _ = dispatcher.reader(x, among, finished)
         features = features_of(reader.features, x)
         with full_precision(features[0].device):
             return reader.familiarity(features).amax(1).to(device)
@@ -266,8 +268,8 @@ class IsolatedModel(MultiTaskModule):
         :param dry_run: Only report what would happen.
         """
         dispatcher, task = self.dispatcher, operator.index(task)
-        if dispatcher.active is not None and not dry_run:
-            remedy = "forget between calls of train, once that experience is finished"
+        if (dispatcher.active or dispatcher.preview) and not dry_run:
+            remedy = "forget between calls of train; on an online stream, after finish"
             raise refusal("forget", "an experience is in training", remedy)
         before = dispatcher.store
         after = before.without(task)
@@ -282,10 +284,10 @@ class IsolatedModel(MultiTaskModule):
         :param free_weights: ``False`` leaves out the weights that no task owns, for a
             smaller file that gives the same answers. Loading draws them at random.
         """
-        if self.dispatcher.active is not None:
+        if self.dispatcher.active or self.dispatcher.preview:
             warnings.warn(
                 "The experience in training is not finished, so the file lacks it. "
-                "Save after train returns, or in a plugin's after_training.",
+                "Save after train returns, or on an online stream after finish.",
                 stacklevel=2,
             )
         files.write(path, state.model_tree(self.dispatcher, free_weights))
@@ -321,7 +323,7 @@ class IsolatedModel(MultiTaskModule):
         with torch.no_grad():
             store = dispatcher.store.converted(fn)
         if store is not dispatcher.store:
-            dispatcher.active, dispatcher.store = None, store
+            dispatcher.active, dispatcher.preview, dispatcher.store = None, None, store
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(

@@ -76,7 +76,7 @@ def adopt(dispatcher: Dispatcher, loaded: Loaded) -> None:
     """Make loaded tasks the model's own."""
     for name, parameter in dispatcher.module.named_parameters():
         parameter.requires_grad_(name not in loaded[0].layout.frozen)
-    dispatcher.active, dispatcher.untouched = None, False
+    dispatcher.active, dispatcher.preview, dispatcher.untouched = None, None, False
     dispatcher.store, dispatcher.router, dispatcher.objective = loaded
 
 

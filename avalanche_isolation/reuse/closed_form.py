@@ -90,8 +90,8 @@ def fit_head(
     The penalty and the outputs' scale are those with the lowest leave-one-out loss.
     """
     x, y = features.cpu().double(), y.cpu()
-    aims = _goals(objective, y, outputs)
-    if aims is None or len(x) < 2 or not x.isfinite().all():
+    aims = _goals(objective, y, outputs) if len(x) > 1 else None
+    if aims is None or not x.isfinite().all():
         return None
     (goals, scales), centred = aims, head.bias is not None
     centre, mean = x.mean(0) * centred, goals.mean(0) * centred

@@ -63,6 +63,7 @@ class _GraftGate(Gate):
     """Trains the scores and the head, and keeps the epoch that validates best.
 
     :ivar share: The share of the weights that the task may hide.
+    :ivar patience: The epochs without a gain that end training. ``None`` keeps all.
     """
 
     threshold: Tensor
@@ -100,7 +101,7 @@ class _GraftGate(Gate):
         return torch.le(scores.detach(), self.threshold, out=out)
 
     def task_weights(self) -> Mapping[str, TaskWeights]:
-        if not self.training:  # It is settling.
+        if not self.training and self.patience:  # It is settling.
             return {name: Mask(bits) for name, bits in self.best_bits.items()}
         return {
             name: Mask(straight_through(self._bits(name, scores), scores))
@@ -134,7 +135,7 @@ class _GraftGate(Gate):
         self.waited = 0 if loss < self.to_beat else self.waited + 1
         if self.steps or self.patience == 1:  # A hard task may get worse before better.
             self.to_beat = min(loss, self.to_beat)
-        if loss < self.best_loss or self.patience is None:
+        if loss < self.best_loss:
             self.best_loss = loss
             self.best_head = [softening * p.detach() for p in self.head]
             pairs = zip(self.types, self.scores, strict=True) if self.steps else ()
@@ -143,11 +144,12 @@ class _GraftGate(Gate):
         self.done |= self.waited == self.patience
 
     def end_epoch(self, layers: Mapping[str, Layer], trial: Trial) -> None:
-        losses = trial.losses(self.softenings)
-        self.judge(*min(zip(losses, self.softenings, strict=True)))
+        if self.patience:
+            losses = trial.losses(self.softenings)
+            self.judge(*min(zip(losses, self.softenings, strict=True)))
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
-        if self.best_bits or self.best_loss < math.inf:
+        if self.patience and self.best_loss < math.inf:
             for parameter, best in zip(self.head, self.best_head, strict=True):
                 parameter.copy_(best)
 
@@ -194,6 +196,10 @@ class Grafting(ReuseAll):
             reason = "its head is frozen, or tied to another layer"
             raise refusal("model", reason, "give it a trainable head of its own")
         fit, self._base = None, None
+        if trial.streaming:  # Its first samples say too little to stop or validate by.
+            fit = trial.head and self._fit(trial, *trial.head_inputs())
+            error = max(fit.error if fit else 1.0, _EASY)
+            return _GraftGate(trial, fit, self._share(trial, error), None)
         if trial.head is not None:
             rest, held = (trial.head_inputs(_FIT_SAMPLES, h) for h in (False, True))
             self._base = torch.cat([held[0], rest[0]]), torch.cat([held[1], rest[1]])
@@ -210,9 +216,9 @@ class Grafting(ReuseAll):
     def finish(self, trial: Trial) -> None:
         """Fit the head again, now also on the samples that were held out."""
         base, self._base = self._base, None
-        if base is None or trial.head is None:
+        if trial.head is None:
             return
-        if not any(layer.changes for layer in trial.layers.values()):
+        if base and not any(layer.changes for layer in trial.layers.values()):
             self._fit(trial, *base)
         elif trial.has_usual_criterion:
             features, y = trial.head_inputs(_FIT_SAMPLES)

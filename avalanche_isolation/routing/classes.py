@@ -42,6 +42,8 @@ _SCREEN_WEIGHT = 0.05
 class _Screen(nn.Module):
     """The features of :class:`InputStatistics`, of images that are made small first."""
 
+    is_network = False
+
     def __init__(self, kind: InputKind, side: int):
         super().__init__()
         self.key, self.side = kind.key, LARGEST_SIDE if side > LARGEST_SIDE else None
@@ -222,6 +224,11 @@ class ClassStatistics(Router):
             classes = InputFeatures(inputs, kind["size"], kind["side"])
             screen = _Screen(inputs, kind["side"]) if kind["screen"] else None
         return _Blocks(classes, screen)
+
+    def quick_features(self, kind: Any, network: Network) -> nn.Module:
+        """The cheapest of :meth:`features`, in which a change of task still shows."""
+        blocks: Any = self.features(kind, network)
+        return blocks.screen or blocks
 
     def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> Any:
         own, rank = features[0], kind["size"] // 2

@@ -34,6 +34,8 @@ class TrainingSetup:
     :param steps: The number of optimizer steps in an epoch.
     :param groups: The names of the parameters in each of the optimizer's groups.
     :param rates: The groups' learning rates in the latest step.
+    :param streaming: The task has no known length, and only its newest samples are at
+        hand. ``samples`` and ``steps`` are then nominal.
     """
 
     train: Batches
@@ -50,6 +52,7 @@ class TrainingSetup:
     stepping: Stepping
     budget: float
     record: TaskRecord
+    streaming: bool = False
 
     def optimizer_for(self, task: ActiveTask) -> Optimizer:
         """A new optimizer with the user's groups, over the parameters of ``task``."""

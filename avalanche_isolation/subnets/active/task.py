@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.optim import Optimizer
 
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.layers import Layer
@@ -60,7 +61,7 @@ class ActiveTask:
         self.gates: Any = nn.ModuleList()
         self._places = slots(module)
         self._norms = running_norms(module)
-        self._batches = 0
+        self.batches_seen = 0
         self._reset()
         self.layers = {
             name: Layer(
@@ -94,6 +95,42 @@ class ActiveTask:
             state = {name: t for name, t in state.items() if name not in head.axes}
         self._absent = absent_mask(self.classes, width, next(self.module.parameters()))
         overwrite(self.module, state | self._fixed)
+
+    @torch.no_grad()
+    def set_classes(
+        self, classes: Sequence[int], optimizers: Iterable[Optimizer]
+    ) -> None:
+        """Change the task's classes in mid-training. Those that stay keep their rows.
+
+        :param optimizers: They get the head's new parameters, if its width changes.
+        """
+        store, head = self.store, self.store.layout.head
+        width, old = head.width_for(classes), named_tensors(self.module)
+        if width != head.width_for(self.classes):
+            with seeded(*store.next_seed, "head", width):
+                head.resize(self.module, width, store.initial)
+            new = named_tensors(self.module)
+            for name, axis in head.axes.items():
+                kept = min(width, old[name].shape[axis])
+                new[name].narrow(axis, 0, kept).copy_(old[name].narrow(axis, 0, kept))
+            swaps = {old[name]: new[name] for name in head.axes}
+            for optimizer in optimizers:
+                for group in optimizer.param_groups:
+                    group["params"][:] = [swaps.get(p, p) for p in group["params"]]
+                for parameter in swaps:
+                    optimizer.state.pop(parameter, None)
+        self.classes = self.own_classes = tuple(classes)
+        self._absent = absent_mask(classes, width, next(self.module.parameters()))
+
+    @torch.no_grad()
+    def preview(self, **extras: Any) -> TaskStore:
+        """The store with a dense copy of the task as it stands. It is never saved."""
+        weights = {name: w.detach().clone() for name, w in self.weights().items()}
+        private = self._private_state() | weights
+        copy = Subnetwork(
+            self.label, self.own_classes, {}, private, {}, {}, 0, **extras
+        )
+        return self.store.added(copy, self.store.ledger)
 
     def copy(self) -> ActiveTask:
         """A task with the same state on a module of its own; gates are shared."""
@@ -139,13 +176,13 @@ class ActiveTask:
         # One sample has no statistics, so it is normalised by the running ones.
         by_running = batches.count(x) == 1 or (bool(self._fixed) and not by_batch)
         updates = self.module.training and not by_running
-        self._batches += updates
-        young = updates and self._batches <= _YOUNG_BATCHES
+        self.batches_seen += updates
+        young = updates and self.batches_seen <= _YOUNG_BATCHES
         keys = batches.unpacked_keys(self.module, x)
         arguments = batches.as_arguments(x, keys, layout.calling.arguments)
         with (
             in_mode(self._norms if by_batch or by_running else [], not by_running),
-            averaging(self._norms if young else [], self._batches),
+            averaging(self._norms if young else [], self.batches_seen),
         ):
             output = functional_call(self.module, swaps, *arguments, tie_weights=False)
         if self._absent is None:
@@ -165,7 +202,7 @@ class ActiveTask:
     def prune(self, rate: float, budget: float) -> None:
         """Prune each layer's free weights by magnitude, within the budget."""
         prune(self.layers, rate, self.room(budget))
-        self._batches = 0
+        self.batches_seen = 0
 
     @torch.no_grad()
     def calibrate(self, inputs: Iterable[Inputs]) -> None:
@@ -177,7 +214,7 @@ class ActiveTask:
         if self._norms and not self._fixed:
             weights = self.weights()
             for count, x in enumerate(inputs, 1):
-                self._batches = _YOUNG_BATCHES  # Only the mean below applies.
+                self.batches_seen = _YOUNG_BATCHES  # Only the mean below applies.
                 with averaging(self._norms, count):
                     self(x, weights)
 

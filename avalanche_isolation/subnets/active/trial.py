@@ -64,6 +64,11 @@ class Trial:
         return self._setup.samples
 
     @property
+    def streaming(self) -> bool:
+        """Whether the task comes from an online stream, and has no known length."""
+        return self._setup.streaming
+
+    @property
     def epochs(self) -> int:
         """The strategy's ``train_epochs``."""
         return self._setup.epochs
@@ -245,7 +250,8 @@ class Trial:
 
         :param held_out: Take the held-out samples, and not those in training.
         """
-        _, features, targets = self._received(limit, held_out)
+        none = (torch.empty(0),)
+        _, features, targets = self._received(limit, held_out) or (none,) * 3
         return torch.cat(features), torch.cat(targets)
 
     def score(self) -> float:

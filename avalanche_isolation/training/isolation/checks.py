@@ -19,12 +19,14 @@ from avalanche.training.templates import SupervisedTemplate
 from avalanche_isolation._errors import Problem, check_count, check_number
 from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.objectives import Segmentation
 from avalanche_isolation.subnets.store.ledger import MAX_SUBNETWORKS
 from avalanche_isolation.subnets.store.tasks import Sharing
 from avalanche_isolation.training import loaders
 from avalanche_isolation.training.isolation.data import described, labels_of
+from avalanche_isolation.training.isolation.preparing import ranks_of
 from avalanche_isolation.training.loop import WholeBatches
 
 _ANCHORING = (
@@ -92,6 +94,30 @@ def setup_problems(
         reason = f"it ignores {ignored}, and the objective {objective.ignore_index}"
         remedy = f"give objective=Segmentation(ignore_index={ignored})"
         found.append(Problem("criterion", reason, remedy))
+    return found
+
+
+def online_problems(
+    strategy: SupervisedTemplate, allocation: AllocationPolicy, told: bool
+) -> list[Problem]:
+    """Check that a method can train on an online stream.
+
+    :param told: Whether the stream tells its boundaries.
+    """
+    found, router = [], strategy.model.dispatcher.router
+    if not allocation.online:
+        reason = f"it is online, and {type(allocation).__name__} needs whole tasks"
+        remedy = "use GRAPAPlus, RoutedAdaptCL or Graft, or train on whole experiences"
+        found.append(Problem("experience", reason, remedy))
+    elif not told and not isinstance(router, ClassStatistics):
+        reason = (
+            "the stream hides its boundaries, and only the built-in router finds them"
+        )
+        remedy = "give router=True, or split it with access_task_boundaries=True"
+        found.append(Problem("router", reason, remedy))
+    if ranks_of(strategy).count > 1:
+        reason = "an online stream is trained by one process"
+        found.append(Problem("distributed", reason, "leave it out"))
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from avalanche.training.templates import SupervisedTemplate
@@ -12,12 +11,14 @@ from avalanche_isolation._errors import raise_any
 from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.models.dispatch import Dispatcher
 from avalanche_isolation.reuse import ReusePolicy
-from avalanche_isolation.subnets.active.fitting import TrainingSetup
-from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import checks, other_plugins, rehearsal
+from avalanche_isolation.training.isolation import (
+    checks,
+    other_plugins,
+    preparing,
+    rehearsal,
+)
 from avalanche_isolation.training.isolation.data import (
     Samples,
     Split,
@@ -27,7 +28,6 @@ from avalanche_isolation.training.isolation.data import (
 )
 from avalanche_isolation.training.isolation.trainer import TaskTrainer
 from avalanche_isolation.training.loop import stepping_of
-from avalanche_isolation.training.ranks import Ranks
 
 _LEAST_EVAL_BATCH = 64
 
@@ -52,7 +52,7 @@ class EpochDriver:
     ):
         self.strategy, self.policies, self.budget = strategy, policies, budget
         self.dispatcher: Dispatcher = strategy.model.dispatcher
-        self.ranks: Ranks = getattr(strategy, "_ranks", Ranks())
+        self.ranks = preparing.ranks_of(strategy)
         self.arguments = arguments
         self.holds_out = any(policy.holds_out for policy in policies)
         self.trainer: TaskTrainer | None = None
@@ -90,15 +90,8 @@ class EpochDriver:
         )
         raise_any(self.ranks.problems(classes=classes))
         self.class_names, self.preprocessing = described(experience)
-        dispatcher.free_memory()
-        if not dispatcher.store.next_id:
-            dispatcher.rest()  # A loaded model without tasks becomes an untouched one.
-            self.ranks.align(named_tensors(dispatcher.module).values())
-            seed = self.ranks.agreed(dispatcher.store.seed)
-            dispatcher.store = replace(dispatcher.store, seed=seed)
-        criterion = strategy._criterion.criterion
-        dispatcher.store, self.classes, self.criterion = rehearsal.rehearse(
-            dispatcher, allocation.sharing, batch, classes, criterion
+        self.classes, self.criterion = preparing.rehearse(
+            strategy, allocation.sharing, batch, classes
         )
         self.has_classes = dispatcher.objective.classes(batch[1]) is not None
 
@@ -117,7 +110,7 @@ class EpochDriver:
         sampling = loaders.within(sampling, rows, len(self.split.whole))
         size = self.strategy.train_mb_size
         samples = self._samples(self.split.subset(rows), size, **sampling)
-        return samples, self.stepping.steps(len(samples))
+        return samples, preparing.trial_stepping(self.strategy).steps(len(samples))
 
     def _plain_samples(self, dataset: Any) -> Samples:
         size = max(self.strategy.train_mb_size, _LEAST_EVAL_BATCH)
@@ -136,36 +129,19 @@ class EpochDriver:
     def start(self) -> None:
         """Begin the task."""
         strategy, split = self.strategy, self.split
-        task = self.dispatcher.begin(labels_of(strategy.experience)[0], self.classes)
-        strategy.make_optimizer(reset_optimizer_state=True)  # It takes the new head.
-        stepping = stepping_of(strategy)
-        together = stepping.accumulate * self.ranks.count
-        self.stepping = replace(stepping, accumulate=together)
-        names = {id(p): name for name, p in task.module.named_parameters()}
-        groups, (train, steps) = (
-            strategy.optimizer.param_groups,
-            self._training_samples(split.own_rest),
-        )
-        setup = TrainingSetup(
+        train, steps = self._training_samples(split.own_rest)
+        held_out = split.held_out and self._plain_samples(split.subset(split.held_out))
+        task, setup = preparing.begin(
+            strategy,
+            labels_of(strategy.experience)[0],
+            self.classes,
             train=train,
             plain=self._plain_samples(split.subset(split.own_rest)),
-            held_out=self._plain_samples(split.subset(split.held_out))
-            if split.held_out
-            else None,
+            held_out=held_out if split.held_out else None,
             samples=len(split.own),
             steps=steps,
-            epochs=strategy.train_epochs,
-            objective=self.dispatcher.objective,
             criterion=self.criterion,
-            optimizer=strategy.optimizer,
-            groups=[
-                [names[id(p)] for p in g["params"] if id(p) in names] for g in groups
-            ],
-            # A warm-up starts near 0, where a vote would learn nothing.
-            rates=[max(g["lr"], g.get("initial_lr", 0)) for g in groups],
-            stepping=self.stepping,
             budget=self.budget,
-            record=TaskRecord(task.index, task.label),
         )
         self.trainer = TaskTrainer(
             self.dispatcher, task, self.policies, setup, self.ranks, self.retrains
@@ -205,7 +181,12 @@ class EpochDriver:
             self.strategy.mb_output, self.strategy.mb_y
         )
 
-    def finish(self) -> None:
+    def end_epoch(self) -> None:
+        """Called after each epoch."""
+        assert self.trainer is not None
+        self.trainer.end_epoch(self.strategy.loss)
+
+    def end_experience(self) -> None:
         """Freeze the task."""
         strategy, trainer = self.strategy, self.trainer
         assert trainer is not None

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
@@ -27,6 +28,7 @@ from avalanche_isolation.training.isolation import checks, other_plugins, stock_
 from avalanche_isolation.training.isolation.criterion import TaskCriterion
 from avalanche_isolation.training.isolation.data import position, prepared_targets
 from avalanche_isolation.training.isolation.epochs import EpochDriver
+from avalanche_isolation.training.isolation.online import OnlineDriver
 
 
 class IsolationPlugin(SupervisedPlugin):
@@ -64,7 +66,8 @@ class IsolationPlugin(SupervisedPlugin):
         self.reuse, self.allocation = reuse, allocation
         self.budget, self.post_prune_epochs = budget, post_prune_epochs
         self.records: list[TaskRecord] = []
-        self._driver: EpochDriver | None = None
+        self._driver: EpochDriver | OnlineDriver | None = None
+        self._online: OnlineDriver | None = None  # It outlives its experiences.
         self._undo: dict[str, Any] | None = None
         self._random: dict[str, Any] | None = None
         self._frozen_count = 0  # What the clock will say once it has been told.
@@ -101,13 +104,19 @@ class IsolationPlugin(SupervisedPlugin):
 
     def _close(self, strategy: SupervisedTemplate) -> None:
         """Leave the experience: keep it if it is in the store, and else undo it."""
+        if self._online is not None and self._driver is self._online:
+            self._driver = None
+            strategy.model.started()
+            strategy.model.dispatcher.pause()
+        if self._online is not None and self._online.open is not None:
+            return
         dispatcher, trainer = (
             self._attach(strategy),
             self._driver and self._driver.trainer,
         )
         if trainer and trainer.task.index in dispatcher.store.subnetworks:
-            earlier = (r for r in self.records if r is not trainer.record)
-            self.records = [*earlier, trainer.record]
+            earlier = [r for r in self.records if r is not trainer.record]
+            self.records[:] = [*earlier, trainer.record]
             self._frozen_count = strategy.clock.train_exp_counter + 1
         elif self._undo is not None:
             self._set_state(strategy, self._undo)
@@ -117,8 +126,31 @@ class IsolationPlugin(SupervisedPlugin):
         strategy.model.started()
         dispatcher.rest()
 
+    def _online_driver(self, strategy: SupervisedTemplate) -> OnlineDriver:
+        if self._online is None:
+            self._attach(strategy)
+            policies = self.reuse, self.allocation
+            self._online = OnlineDriver(strategy, policies, self.budget, self.records)
+        return self._online
+
+    @property
+    def boundaries(self) -> list[int]:
+        """How many samples of an online stream were seen when each change was found."""
+        return [] if self._online is None else list(self._online.boundaries)
+
+    def finish(self) -> None:
+        """Freeze the task that an online stream has left open, if there is one."""
+        if (online := self._online) is not None:
+            try:
+                online.finish()
+            except BaseException:
+                online.recover()
+                raise
+
     def _recover(self, strategy: SupervisedTemplate) -> None:
         """Clean up after a failure, which may have come after the task was frozen."""
+        if self._online is not None:
+            self._online.recover()
         self._close(strategy)
         clock = strategy.clock
         clock.train_exp_counter = max(clock.train_exp_counter, self._frozen_count)
@@ -148,6 +180,11 @@ class IsolationPlugin(SupervisedPlugin):
             checks.argument_problems(strategy, kwargs),
         )
         stock_metrics.before_experience(strategy)
+        if isinstance(strategy.experience, OnlineCLExperience):
+            self._driver = self._online_driver(strategy)
+            self._driver.take(kwargs)
+            return
+        self.finish()
         policies = self.reuse, self.allocation
         self._driver = EpochDriver(
             strategy, policies, self.budget, self.post_prune_epochs, kwargs
@@ -222,12 +259,12 @@ class IsolationPlugin(SupervisedPlugin):
 
     def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._note_groups(strategy)
-        if self._driver is not None and self._driver.trainer is not None:
-            self._driver.trainer.end_epoch(strategy.loss)
+        if self._driver is not None:
+            self._driver.end_epoch()
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._driver is not None:
-            self._driver.finish()
+            self._driver.end_experience()
         self._close(strategy)
 
     def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
@@ -235,7 +272,7 @@ class IsolationPlugin(SupervisedPlugin):
         stock_metrics.before_eval(strategy)
         dispatcher.context = Context(evaluating=True)
         self._random = random_state()
-        trained = strategy.experience if self._driver is not None else None
+        trained = strategy.experience if isinstance(self._driver, EpochDriver) else None
         self._position = None if trained is None else position(trained)
 
     def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:

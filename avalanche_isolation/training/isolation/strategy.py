@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from avalanche_isolation.subnets.randomness import set_random_state
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
 from avalanche_isolation.training.isolation import checks, metric_history, other_plugins
+from avalanche_isolation.training.isolation.epochs import EpochDriver
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.signatures import inherit_arguments
 from avalanche_isolation.training.loop import Precision, WholeBatches
@@ -58,6 +59,10 @@ def _model_problems(
         "it is an IsolatedModel already, so head, router and objective come too late"
     )
     return [Problem("model", reason, "give them to IsolatedModel")]
+
+
+def _once_only(experiences: Any) -> bool:
+    return isinstance(getattr(experiences, "exps_iter", experiences), Iterator)
 
 
 def _built(isolation: Isolation | None) -> IsolationPlugin:
@@ -181,8 +186,22 @@ class IsolatingStrategy(WholeBatches):
         """The votes, probes and rate of each finished experience."""
         return self._isolation.records
 
+    @property
+    def boundaries(self) -> list[int]:
+        """How many samples of an online stream were seen when each change was found."""
+        return self._isolation.boundaries
+
+    def finish(self) -> None:
+        """Freeze the task that an online stream has left open, if there is one."""
+        self._isolation.finish()
+
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> Any:
-        """Train as Avalanche does. An experience that fails can be trained again."""
+        """Train as Avalanche does. An experience that fails can be trained again.
+
+        An online stream's last task stays open until :meth:`finish`.
+        """
+        if eval_streams is None and _once_only(experiences):
+            eval_streams = []  # Avalanche would use the stream up to evaluate on it.
         try:
             return super().train(experiences, eval_streams, **kwargs)
         except BaseException:
@@ -200,7 +219,7 @@ class IsolatingStrategy(WholeBatches):
                 Problem(n, reason, remedy) for n in loaders.SAMPLING if n in options
             )
             return loaders.Shard(self._ranks, self.adapted_dataset, size, options)
-        if self.is_training and driver is not None:
+        if self.is_training and isinstance(driver, EpochDriver):
             options = loaders.within(
                 options, driver.split.training, len(driver.split.whole)
             )
@@ -231,7 +250,7 @@ class IsolatingStrategy(WholeBatches):
         It holds the model, the policies' state, the records, the optimizer's and
         schedulers' settings, the clock, the random streams and the history of
         Avalanche's metrics, and no data. The optimizer's moments start afresh with
-        each experience, so none are needed.
+        each task, so they are saved only for a task that an online stream left open.
         """
         if self.model.dispatcher.active is not None:
             remedy = "save between calls of train, or in a plugin's after_training"
@@ -244,6 +263,7 @@ class IsolatingStrategy(WholeBatches):
             "method": self._method(),
             "records": records_tree(self.records),
             "metrics": metric_history.history(self),
+            "online": self._isolation._online and self._isolation._online.state_dict(),
         }
         files.write(path, state.model_tree(self.model.dispatcher) | {"run": run})
 
@@ -279,5 +299,8 @@ class IsolatingStrategy(WholeBatches):
         self._isolation._set_state(self, run)
         self._isolation.records = records_from_tree(run["records"])
         state.adopt(dispatcher, loaded)
+        self._isolation._online = None
+        if run.get("online"):
+            self._isolation._online_driver(self).load_state_dict(run["online"])
         set_random_state(run["random"])
         metric_history.set_history(self, run.get("metrics", {}))

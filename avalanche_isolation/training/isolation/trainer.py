@@ -15,6 +15,7 @@ from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.models.dispatch import Dispatcher
 from avalanche_isolation.reuse import ReusePolicy
+from avalanche_isolation.routing.base import Route
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active import freezing
 from avalanche_isolation.subnets.active.fitting import Batches, TrainingSetup, fit
@@ -242,8 +243,12 @@ class TaskTrainer:
         self,
         class_names: Mapping[int, str] | None = None,
         preprocessing: Mapping[str, Any] | None = None,
+        route: Route | None = None,
     ) -> None:
-        """Freeze the pruned task, if it passes every check."""
+        """Freeze the pruned task, if it passes every check.
+
+        :param route: Its route, if that is fitted already.
+        """
         task, router, plain = self.task, self.dispatcher.router, self.setup.plain
         self._check_active()
         with self._trial("calibration") as trial:
@@ -255,8 +260,8 @@ class TaskTrainer:
         if self.ranks.count > 1:
             self._agree()
         self._check_state()
-        route = evidence = None
-        if router is not None and not task.store.sharing.head:
+        evidence = None
+        if route is None and router is not None and not task.store.sharing.head:
             with self._trial("route"):
                 samples, objective = (
                     _first(plain(), routes.FIT_SAMPLES),
@@ -269,8 +274,11 @@ class TaskTrainer:
             preprocessing, class_names=class_names, route=self.ranks.agreed(route)
         )
         with self._trial("check"):
-            score = self._check(store, list(_first(plain(), _CHECK_SAMPLES)))
-            if router is not None and evidence is not None:
+            checked = list(
+                _first(plain(), _CHECK_SAMPLES)
+            )  # None just after a restore.
+            score = self._check(store, checked) if checked else None
+            if score and router is not None and evidence is not None:
                 routes.warn_if_confused(router, store, evidence, score)
         self.dispatcher.store = store
 

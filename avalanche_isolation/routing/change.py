@@ -1,0 +1,130 @@
+"""Noticing that a stream's inputs, classes or errors are no longer what they were."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: The newest samples are compared with all before them, in spans of these lengths.
+SPANS = (32, 128)
+
+# A shift of the features' means is measured in their variances. Sampling alone gives a
+# shift of 1/n, and a few times that where the features are correlated.
+_ALARM, _CONFIRMED, _LEAST_SHIFT, _LARGEST_TERM = 8.0, 5.0, 0.04, 4.0
+_LEAST_REFERENCE = 64
+_RARE, _NEW_CLASSES = 0.1, 0.5
+_ERROR_ALARM, _ERROR_CONFIRMED, _ERRORS = 0.4, 0.25, 288
+_DRIFTING_SAMPLES = 1500
+
+
+def common_classes(counts: Counter[int]) -> set[int]:
+    """The classes that are not far rarer than the class of a typical sample."""
+    typical = sum(n * n for n in counts.values()) / max(counts.total(), 1)
+    return {c for c, n in counts.items() if n >= _RARE * typical}
+
+
+class ChangeDetector:
+    """Compares a task's newest samples with its earlier ones.
+
+    :param drifting: The task began in the middle of a gradual change. For a while only
+        an abrupt one counts, and older samples are forgotten.
+    """
+
+    def __init__(self, drifting: bool = False):
+        self.drifting = _DRIFTING_SAMPLES * drifting
+        self.count = 0.0
+        self.sums: Any = 0.0  # Of the features and of their squares.
+        self.classes: Counter[int] = Counter()
+        self._recent: Tensor | None = None
+        self._recent_classes: deque[int] = deque()
+        self._errors: deque[float] = deque(maxlen=_ERRORS)
+
+    def _shifted(self, features: Tensor, factor: float) -> bool:
+        mean, squares = self.sums / self.count
+        variances = (squares - mean.square()).clamp(min=0)
+        positive = variances[variances > 1e-12]
+        variances = variances.clamp(min=positive.median() if len(positive) else 1e-12)
+        terms = (features.mean(0) - mean).square() / variances
+        least = max(factor * (1 / len(features) + 1 / self.count), _LEAST_SHIFT)
+        least *= 3 if self.drifting else 1
+        return float(terms.clamp(max=_LARGEST_TERM).mean()) > least
+
+    def _new_classes(self, classes: list[int]) -> bool:
+        common = common_classes(self.classes)
+        # Classes seen once show how often a new one turns up by chance.
+        chance = sum(n == 1 for n in self.classes.values()) / max(
+            self.classes.total(), 1
+        )
+        share = sum(c not in common for c in classes) / max(len(classes), 1)
+        return share > _NEW_CLASSES + chance
+
+    def usual_error(self) -> float | None:
+        """The task's error before the newest samples, once there are enough."""
+        earlier = list(self._errors)[: -SPANS[0]]
+        return sum(earlier) / len(earlier) if len(earlier) >= SPANS[1] else None
+
+    def alarm(self, features: Tensor, classes: list[int]) -> int:
+        """The span of newest samples, with these, that looks unlike the rest; or 0."""
+        if self.count < _LEAST_REFERENCE:
+            return 0
+        recent = self._joined(features)
+        for span in (span for span in SPANS if span <= len(recent)):
+            if self._shifted(recent[-max(span, len(features)) :], _ALARM):
+                return span
+        span, usual = SPANS[0], self.usual_error()
+        newest = [*self._recent_classes, *classes][-max(span, len(classes)) :]
+        if len(newest) >= span and self._new_classes(newest):
+            return span
+        error = sum(list(self._errors)[-span:]) / span
+        return span if usual is not None and error > usual + _ERROR_ALARM else 0
+
+    def confirms(self, features: Tensor, classes: list[int], error: float) -> bool:
+        """Whether the samples that followed an alarm differ too."""
+        usual = self.usual_error()
+        return (
+            self._shifted(features.double(), _CONFIRMED)
+            or self._new_classes(classes)
+            or (usual is not None and error > usual + _ERROR_CONFIRMED)
+        )
+
+    def _joined(self, features: Tensor) -> Tensor:
+        features = features.double().nan_to_num(0, 0, 0)
+        return features if self._recent is None else torch.cat([self._recent, features])
+
+    def add(self, features: Tensor, classes: list[int]) -> None:
+        """Count samples as the task's own."""
+        recent = self._joined(features)
+        self._recent_classes.extend(classes)
+        # The reference is filled first. Later, samples join it as they leave the spans.
+        leaving = len(recent) - SPANS[-1] * (self.count >= _LEAST_REFERENCE)
+        old, self._recent = recent[: max(leaving, 0)], recent[max(leaving, 0) :]
+        while len(self._recent_classes) > len(self._recent):
+            self.classes[self._recent_classes.popleft()] += 1
+        if self.drifting and self.count > SPANS[-1]:
+            self.sums, self.count = self.sums * SPANS[-1] / self.count, SPANS[-1]
+        self.sums = self.sums + torch.stack([old.sum(0), old.square().sum(0)])
+        self.count += len(old)
+        self.drifting = max(self.drifting - len(features), 0)
+
+    def add_error(self, error: float, samples: int) -> None:
+        """Note the task's error on a batch that it has not trained on yet."""
+        self._errors.extend([error] * samples)
+
+    def forget_errors(self) -> None:
+        """Drop the newest errors, which raised a false alarm."""
+        for _ in range(min(SPANS[0], len(self._errors))):
+            self._errors.pop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The reference, which holds sums and no sample."""
+        own = {"drifting": self.drifting, "count": self.count, "sums": self.sums}
+        return own | {"classes": dict(self.classes), "errors": list(self._errors)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what :meth:`state_dict` gave."""
+        self.drifting, self.count = state["drifting"], state["count"]
+        self.sums, self.classes = state["sums"], Counter(state["classes"])
+        self._errors.extend(state["errors"])

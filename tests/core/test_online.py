@@ -1,0 +1,208 @@
+"""Online streams: an open task, boundaries told or found, and tasks that return."""
+
+import copy
+import warnings
+from functools import cache, partial
+
+import pytest
+import torch
+from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.training import Naive
+from torch import nn
+
+from avalanche_isolation import (
+    GRAPA,
+    Graft,
+    GRAPAPlus,
+    GRAPAPlusPlugin,
+    IsolatedModel,
+    IsolationError,
+    RoutedAdaptCL,
+)
+from avalanche_isolation.routing.change import ChangeDetector
+from avalanche_isolation.subnets.io import files
+from avalanche_isolation.training.isolation import window
+from tests.core import helpers as h
+
+SHAPE, COUNT = (12,), 320
+
+
+def draw(task, classes=(0, 1, 2), count=COUNT, seed=0):
+    return h.draw(task, classes, count, SHAPE, seed=seed)
+
+
+def parts(pairs, told=False, labels=None, size=32):
+    benchmark = h.benchmark_of(pairs, pairs, labels or [0] * len(pairs))
+    stream = benchmark.train_stream
+    return split_online_stream(stream, size, access_task_boundaries=told, seed=0)
+
+
+def build(method=GRAPAPlus, **options):
+    defaults = {"train_epochs": 1, "train_mb_size": 32, "evaluator": None}
+    net = h.mlp(12, 48)
+    return h.make(method, net, partial(h.adam, lr=2e-2), **defaults | options)
+
+
+def score(model, pair):
+    return float((model.eval()(pair[0]).argmax(1) == pair[1]).float().mean())
+
+
+@cache
+def three():
+    return [draw(task, seed=task) for task in range(3)]
+
+
+@pytest.mark.parametrize("method", [GRAPAPlus, RoutedAdaptCL, Graft])
+def test_boundaries_are_found_and_the_open_task_answers(method):
+    strategy = build(method)
+    strategy.train(parts(three()))
+    model = strategy.model
+    assert len(model.subnetworks) == 2
+    assert all(
+        0 < found - true <= 160
+        for found, true in zip(strategy.boundaries, (320, 640), strict=True)
+    )
+    assert min(score(model, pair) for pair in three()) > 0.9
+    before = model.export(0)(three()[0][0])
+    strategy.finish()
+    assert len(model.subnetworks) == len(strategy.records) == 3
+    assert min(score(model, pair) for pair in three()) > 0.9
+    assert torch.equal(model.export(0)(three()[0][0]), before)
+
+
+def test_told_boundaries_and_labels_need_no_router():
+    strategy = build(router=False)
+    strategy.train(parts(three(), told=True, labels=[0, 1, 2]))
+    strategy.finish()
+    assert strategy.boundaries == [320, 640]
+    for label, (x, y) in enumerate(three()):
+        assert (strategy.model(x, label).argmax(1) == y).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_a_task_that_returns_costs_nothing(told):
+    strategy = build()
+    strategy.train(parts([*three()[:2], draw(0, seed=5), draw(1, seed=6)], told))
+    strategy.finish()
+    assert len(strategy.model.subnetworks) == 2 and len(strategy.boundaries) == 3
+
+
+def test_new_classes_end_a_task_and_leave_no_trace_in_it():
+    x, y = draw(0, (0, 1, 2, 3), 640)
+    strategy = build()
+    strategy.train(parts([(x[y < 2], y[y < 2]), (x[y > 1], y[y > 1])], size=10))
+    strategy.finish()
+    assert strategy.model.export(0)(x).shape[1] == 2
+    assert score(strategy.model, (x, y)) > 0.9
+
+
+def test_new_labels_for_the_same_inputs_show_in_the_error():
+    x, y = draw(0, count=640)
+    strategy = build()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        strategy.train(parts([(x, y), (x[:320], (y[:320] + 1) % 3)]))
+        strategy.finish()
+    assert len(strategy.boundaries) == 1 and len(strategy.model.subnetworks) == 2
+
+
+def test_a_class_that_comes_late_widens_the_head():
+    x, y = draw(0, (0, 1, 7), 600)
+    order = torch.cat([(y < 7).nonzero()[:64, 0], torch.randperm(600)])
+    stream = h.benchmark_of([(x[order], y[order])], [(x, y)], [0]).train_stream
+    strategy = build()
+    strategy.train(
+        split_online_stream(stream, 32, shuffle=False, access_task_boundaries=True)
+    )
+    strategy.finish()
+    assert score(strategy.model, (x, y)) > 0.95
+
+
+def test_one_dataset_raises_no_alarm_that_is_confirmed():
+    generator = torch.Generator().manual_seed(0)
+    mixing = torch.randn(3, 40, generator=generator)  # Few factors, as in photos.
+    rows = torch.randn(20_000, 3, generator=generator) @ mixing
+    detector, batches = ChangeDetector(), iter(rows.split(32))
+    for batch in batches:
+        if detector.alarm(batch, []):
+            batch = torch.cat([next(batches, batch) for _ in range(4)])
+            assert not detector.confirms(batch, [], 0.0)
+        detector.add(batch, [])
+    assert detector.alarm(rows[:32] + rows.std(0), [])
+
+
+@pytest.mark.parametrize("method", [GRAPAPlus, RoutedAdaptCL, Graft])
+def test_a_run_is_saved_in_the_middle_of_a_task_without_samples(method, tmp_path):
+    stream, (x, _) = list(parts(three()[:2])), three()[1]
+    strategy = build(method)
+    strategy.train(stream[:17])
+    strategy.save(tmp_path / "run")
+    stored = files.flatten(files.read(tmp_path / "run"))[1].values()
+    numbers = torch.cat([t.flatten() for t in stored if t.dtype == torch.float32])
+    assert torch.isin(x, numbers).float().mean() < 0.01
+    resumed, closed = build(method), build(method)
+    closed.restore(tmp_path / "run")
+    closed.finish()
+    assert score(closed.model, three()[1]) > 0.8
+    resumed.restore(tmp_path / "run")
+    assert torch.equal(resumed.model.eval()(x), strategy.model.eval()(x))
+    for each in strategy, resumed:
+        torch.manual_seed(0)
+        each.train(stream[17:])
+    if method is not Graft:  # It measures the sizes of its gradients afresh.
+        one, other = (
+            s.model.dispatcher.answering.run(1, x) for s in (strategy, resumed)
+        )
+        assert torch.equal(one, other)
+    resumed.finish()
+    assert min(score(resumed.model, pair) for pair in three()[:2]) > 0.9
+
+
+def test_evaluating_and_an_interruption_lose_nothing():
+    stream, x = list(parts(three()[:1])), three()[0][0]
+    outputs = []
+    for disturbed in False, True:
+        torch.manual_seed(0)
+        strategy = build(plugins=[interrupt := h.Interrupt()])
+        strategy.train(stream[:5])
+        if disturbed:
+            strategy.model(x)
+            assert not copy.deepcopy(strategy.model).subnetworks
+        strategy.train(stream[5:])
+        outputs.append(strategy.model.eval()(x))
+    assert torch.equal(*outputs)
+    interrupt.step = 0
+    with pytest.raises(KeyboardInterrupt):
+        strategy.train(stream[0])
+    with pytest.raises(IsolationError, match="after finish"):
+        strategy.model.forget(0)
+    strategy.finish()
+    assert score(strategy.model, three()[0]) > 0.9
+
+
+def test_the_plugin_takes_a_stream_and_then_a_whole_experience():
+    net, plugin = IsolatedModel(h.mlp(12, 48)), GRAPAPlusPlugin()
+    strategy = h.make(Naive, net, plugins=[plugin], criterion=nn.CrossEntropyLoss())
+    strategy.train(list(parts(three()[:1])))
+    strategy.train(h.benchmark_of(three()[1:2], three()[1:2], [0]).train_stream)
+    assert [record.subnetwork for record in plugin.records] == [0, 1]
+    assert min(score(net, pair) for pair in three()[:2]) > 0.9
+
+
+def test_the_window_is_bounded():
+    held = window.Window(torch.device("cpu"))
+    for _ in range(300):
+        held.add((torch.zeros(10, 2), torch.zeros(10)))
+    assert sum(len(y) for _, y in held.batches(64)) == len(held) == 1030
+
+
+@pytest.mark.parametrize(
+    ("strategy", "remedy"),
+    [
+        (partial(build, GRAPA), "use GRAPAPlus"),
+        (partial(build, router=False), "router=True"),
+    ],
+)
+def test_what_cannot_take_an_online_stream_names_what_can(strategy, remedy):
+    with pytest.raises(IsolationError, match=remedy):
+        strategy().train(parts(three()))
