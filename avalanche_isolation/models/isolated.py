@@ -63,6 +63,9 @@ class IsolatedModel(MultiTaskModule):
         if isinstance(module, IsolatedModel):
             raise refusal("model", "it is isolated already", "use it as it is")
         raise_any(model_problems(module, head))
+        if isinstance(router, str | nn.Module):
+            remedy = "give True, False or a Router, such as ClassStatistics(features)"
+            raise refusal("router", f"a {type(router).__name__} is no router", remedy)
         self.module = module
         chosen = router if isinstance(router, Router) else ClassStatistics()
         # For this package's own strategies; it is no part of the public interface.

@@ -33,7 +33,7 @@ from avalanche_isolation.experiments.running.stock_strategies import (
     stock_name,
 )
 from avalanche_isolation.models import Backbone
-from avalanche_isolation.routing import ClassStatistics
+from avalanche_isolation.routing import ClassStatistics, InputStatistics
 from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
@@ -234,6 +234,8 @@ def _method_options(
     if isinstance(router := options.get("router"), dict):
         raise_any(_unknown(router, parameters(ClassStatistics)))
         options["router"] = ClassStatistics(**router)
+    elif router == InputStatistics.__name__:
+        options["router"] = InputStatistics()
     if "shared_head" in known:
         options.setdefault("shared_head", benchmark.info.scenario != "task")
     if "batch_statistics" in known:
