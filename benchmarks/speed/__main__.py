@@ -2,7 +2,9 @@
 
     python -m benchmarks.speed DATA_ROOT [GROUP ...]
 
-The ratios go to ``benchmarks/results/speed.json``, replacing those of the same groups.
+A group's figures go to ``benchmarks/results/speed/GROUP.json``. To add a group, write
+a function of the data folder that returns ``Ratios``, and name it in ``GROUPS``.
+``<!-- speed: GROUP -->`` then shows its table in a page: see ``tables/speed.py``.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ GROUPS = {
     "memory": memory.peak,
     "waits": waits.waits,
 }
-RESULTS = Path(__file__).parents[1] / "results" / "speed.json"
+RESULTS = Path(__file__).parents[1] / "results" / "speed"
 
 
 def main() -> None:
@@ -55,14 +57,12 @@ def main() -> None:
         for name, values in ratios.items():
             low, high, median = min(values), max(values), statistics.median(values)
             print(f"{name:32}{median:8.3f}  ({low:.3f} to {high:.3f})", flush=True)
-        stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        stored[group] = {
+        stored = {
             "processor": processor[:1],
             "torch": torch.__version__,
             "ratios": {n: [round(v, 4) for v in found] for n, found in ratios.items()},
         }
-        lines = [f"{json.dumps(key)}: {json.dumps(stored[key])}" for key in stored]
-        RESULTS.write_text("{" + ",\n".join(sorted(lines)) + "}\n")
+        (RESULTS / f"{group}.json").write_text(json.dumps(stored) + "\n")
 
 
 if __name__ == "__main__":
