@@ -50,6 +50,10 @@ class Result(Stored):
     :param told_experience: The method was given each test sample's experience.
     :param told_task: Where a router chose the subnetwork, each experience's final
         accuracy from its own subnetwork.
+    :param calibration_error: The expected calibration error of the final class
+        probabilities, in 15 bins over all test samples.
+    :param unknown_auroc: With ``unknown_inputs``, how well ``familiarity`` tells the
+        learned half of the stream from the other half.
     :param task_bytes: The bytes that each experience added, if it has its own.
     :param task_cpu_seconds: The processor time of each experience's training.
     :param steps: Gradient steps, those of votes and searches included.
@@ -71,6 +75,8 @@ class Result(Stored):
     curves: list[Accuracies] = []
     routing: list[list[int]] = []
     told_task: Accuracies = []
+    calibration_error: float | None = None
+    unknown_auroc: float | None = None
     task_bytes: list[int] = []
     task_cpu_seconds: list[float] = []
     train_seconds: float = 0.0

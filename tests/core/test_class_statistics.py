@@ -60,7 +60,8 @@ def test_a_class_incremental_answer_is_a_calibrated_distribution():
     confidence, said = output.softmax(1).max(1)
     assert (said == y).float().mean() >= (hard == y).float().mean() - 0.01 > 0.7
     assert abs(confidence.mean() - (said == y).float().mean()) < 0.08
-    assert nn.functional.nll_loss(output.log_softmax(1).clamp(min=-9.2), y) < 0.8
+    loss = nn.functional.nll_loss(output.log_softmax(1).clamp(min=-9.2), y)
+    assert loss < 0.5 * 9.2 * (hard != y).float().mean()  # That of a hard route.
     assert ((output > -100).sum(1) == 6).any()
 
 

@@ -156,3 +156,11 @@ def test_the_stored_size_counts_replayed_samples(tmp_path):
     sample, logits = 3 * 8 * 8 + 8 + 8, 4 * 10
     expected = [30 * sample, 40 * (sample + logits), 24 * sample, 3 * 128 * sample]
     assert [r.stored_bytes - naive.stored_bytes for r in others] == expected
+
+
+def test_calibration_and_unknown_inputs_are_measured(tmp_path):
+    text = TINY + DOMAINS + MODEL + 'methods = ["grapa-plus", "naive"]\n'
+    assert run(tmp_path, "unknown_inputs = true\n" + text).status == 0
+    ours, naive = results(tmp_path)
+    assert ours.unknown_auroc > 0.9 and naive.unknown_auroc is None
+    assert 0 < ours.calibration_error < 1 and 0 < naive.calibration_error < 1

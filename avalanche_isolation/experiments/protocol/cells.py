@@ -42,6 +42,7 @@ class Settings(BaseModel):
     matrix: Literal["full", "ends"] = "full"
     curves: bool = False
     batch_statistics: bool = False
+    unknown_inputs: bool = False
 
     @field_validator("image_size", "augment", mode="wrap")
     @classmethod

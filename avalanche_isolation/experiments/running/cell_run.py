@@ -203,12 +203,17 @@ class _Session(SupervisedPlugin):
     def _evaluate(self, index: int) -> None:
         last = index + 1 == len(self.stream)
         full = last or self.settings.matrix == "full"
-        route = last and bool(getattr(self.strategy.model, "routes", False))
+        routes = bool(getattr(self.strategy.model, "routes", False))
+        route, halfway = last and routes, index + 1 == len(self.stream) // 2
         for result in self.results:
             row = self._row(result, self._columns(index) if full else [index], route)
             result.matrix.append(row)
             result.routing = self.examiner.routing
             result.told_task = self.examiner.told_task
+            result.calibration_error = self.examiner.calibration_error
+            if routes and self.settings.unknown_inputs and halfway:
+                auroc = self.examiner.unknown_auroc(self.strategy, index + 1)
+                result.unknown_auroc = auroc
             if self.settings.curves:  # A method may stop early.
                 missing = (index + 1) * self.settings.epochs - len(result.curves)
                 result.curves += [row] * missing

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
+from sklearn.metrics import roc_auc_score
+from torchmetrics.functional.classification import binary_calibration_error
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.experiments.results import Accuracies
 from avalanche_isolation.subnets import Objective, batches
+from avalanche_isolation.subnets.objectives import Classification
 
 _REMEDY = "lower lr, or the weight of the method's penalty"
 
@@ -38,6 +41,8 @@ class Examiner(SupervisedPlugin):
         self._tally = Tally(objective)
         self._routes: torch.Tensor | None = None
         self._told: tuple[int, Tally] | None = None
+        self._answers: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._familiarity: list[torch.Tensor] | None = None
         self.routing: list[list[int]] = []
         self.told_task: Accuracies = []
 
@@ -61,7 +66,7 @@ class Examiner(SupervisedPlugin):
         """
         count = len(self._stream)
         row: Accuracies = [None] * count
-        self.routing, self.told_task = [], []
+        self.routing, self.told_task, self._answers = [], [], []
         self._batch_statistics = batch_statistics
         size = strategy.eval_mb_size
         if batch_statistics:
@@ -83,6 +88,25 @@ class Examiner(SupervisedPlugin):
         strategy.eval_mb_size = size
         return row
 
+    @property
+    def calibration_error(self) -> float | None:
+        """The expected calibration error of the last row, if it was of classes."""
+        if not self._answers:
+            return None
+        sure, right = (torch.cat(p).cpu() for p in zip(*self._answers, strict=True))
+        return round(float(binary_calibration_error(sure, right.long())), 4)
+
+    def unknown_auroc(self, strategy: SupervisedTemplate, learned: int) -> float:
+        """How well familiarity tells the first ``learned`` experiences from others."""
+        parts = []
+        for columns in range(learned), range(learned, len(self._stream)):
+            self._familiarity = []
+            self.accuracies(strategy, columns)
+            parts.append(torch.cat(self._familiarity).cpu())
+        self._familiarity = None
+        known = torch.arange(sum(map(len, parts))) < len(parts[0])
+        return round(float(roc_auc_score(known, torch.cat(parts).nan_to_num())), 4)
+
     def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         modules = strategy.model.modules() if self._batch_statistics else ()
         self._norms = [m for m in modules if getattr(m, "track_running_stats", False)]
@@ -95,6 +119,11 @@ class Examiner(SupervisedPlugin):
 
     def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._tally.add(strategy.mb_output, strategy.mb_y)
+        if type(self._objective) is Classification:
+            sure, said = strategy.mb_output.float().softmax(1).max(1)
+            self._answers.append((sure, said == self._objective.classes(strategy.mb_y)))
+        if self._familiarity is not None:
+            self._familiarity.append(strategy.model.familiarity(strategy.mb_x))
         if self._routes is not None:
             routes = strategy.model.route(strategy.mb_x).cpu()
             self._routes += routes.bincount(minlength=len(self._routes))
