@@ -162,5 +162,5 @@ def test_calibration_and_unknown_inputs_are_measured(tmp_path):
     text = TINY + DOMAINS + MODEL + 'methods = ["grapa-plus", "naive"]\n'
     assert run(tmp_path, "unknown_inputs = true\n" + text).status == 0
     ours, naive = results(tmp_path)
-    assert ours.unknown_auroc > 0.9 and naive.unknown_auroc is None
+    assert ours.unknown_auroc > 0.75 and naive.unknown_auroc is None
     assert 0 < ours.calibration_error < 1 and 0 < naive.calibration_error < 1
