@@ -13,6 +13,7 @@ from avalanche_isolation.training.lora import LoRA
 from avalanche_isolation.training.norms import NormCalibrationPlugin
 from avalanche_isolation.training.packnet import IsolatedPackNet
 from avalanche_isolation.training.packnet_star import PackNetStar
+from avalanche_isolation.training.partition import Partition
 from avalanche_isolation.training.piggyback import Piggyback
 from avalanche_isolation.training.promises import check_strategy
 from avalanche_isolation.training.routed_adaptcl import (
@@ -42,6 +43,7 @@ __all__ = [
     "LoRA",
     "NormCalibrationPlugin",
     "PackNetStar",
+    "Partition",
     "Piggyback",
     "RoutedAdaptCL",
     "RoutedAdaptCLPlugin",

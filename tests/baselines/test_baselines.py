@@ -15,6 +15,7 @@ from avalanche_isolation.training.baselines import (
     FairPackNet,
     FineTuning,
     Independent,
+    Joint,
     TaskHeads,
 )
 
@@ -47,6 +48,27 @@ def answers(strategy, benchmark, index):
     with torch.no_grad():
         logits = copy.deepcopy(strategy.model).eval()(x, index)
     return logits, (logits.argmax(1) == y).float().mean().item()
+
+
+@pytest.mark.slow
+def test_joint_training_mixes_all_tasks_in_each_batch(tasks):
+    class Watch(SupervisedPlugin):
+        def after_training_iteration(self, strategy, **kwargs):
+            seen.append(strategy.mb_task_id)
+
+    seen = []
+    strategy = make(Joint, plugins=[Watch()], train_epochs=6)
+    strategy.train(tasks.train_stream)
+    assert torch.cat(seen).bincount().tolist() == [6 * 320] * 3
+    assert all(len(labels.unique()) > 1 for labels in seen)
+    for index, chance in enumerate([0.1, 0.25, 0.5]):
+        assert answers(strategy, tasks, index)[1] > chance + 0.15
+
+
+def test_joint_training_refuses_targets_of_unequal_width():
+    strategy = make(Joint, objective="regression")
+    with pytest.raises(IsolationError, match="unequal numbers of outputs"):
+        strategy.train(stream("digits-regression").train_stream)
 
 
 def adamw_without_decay(parameters, lr):

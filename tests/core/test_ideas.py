@@ -10,7 +10,7 @@ from avalanche_isolation import GRAPAPlus, RoutedAdaptCL
 from avalanche_isolation.allocation import FixedRate, GradualPruning
 from avalanche_isolation.reuse import LearnedReuse
 from avalanche_isolation.reuse.hypernetwork import GeneratedGates
-from avalanche_isolation.training import H2, WSN, LoRA, Piggyback, SupSup
+from avalanche_isolation.training import H2, WSN, LoRA, Partition, Piggyback, SupSup
 from tests.core import helpers as h
 
 
@@ -77,6 +77,20 @@ def test_learned_gates_hide_the_frozen_weights_that_harm(reuse):
 def test_reuse_is_chosen_weight_by_weight(method):
     usage = h.trained(h.two_tasks(), h.mlp(), method, router=False).model.usage()
     assert 0.05 < usage.tasks[1].reused / usage.tasks[0].owned < 0.99
+
+
+@pytest.mark.parametrize("small", [True, False])
+def test_a_partition_shares_no_weight_and_keeps_a_small_first_layer_whole(small):
+    net = nn.Sequential(*[nn.Conv2d(3, 3, 1)] * small, *h.mlp())
+    model = h.trained(h.two_tasks(), net, Partition, router=False).model
+    first, second = (model.export(task) for task in range(2))
+    if small:
+        assert (first[0].weight != second[0].weight).all()
+        assert (first[0].weight * second[0].weight).all()
+    seen = [network[1 + small].weight != 0 for network in (first, second)]
+    assert not (seen[0] & seen[1]).any()
+    shares = [mask.float().mean().item() for mask in seen]
+    assert shares == pytest.approx([0.3, 0.21], abs=0.01)
 
 
 def test_h2_keeps_the_frozen_weights_that_carry_information():

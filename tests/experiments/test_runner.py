@@ -13,6 +13,7 @@ from tests.experiments.helpers import (
     STREAM,
     TINY,
     cells,
+    command,
     rows,
     run,
     untimed,
@@ -214,4 +215,17 @@ def test_every_method_runs_without_task_labels(tmp_path, scenario):
     assert ended.status == 0, ended.err
     assert len(untimed(tmp_path / "out/results.csv")) == len(METHODS)
     for summary in summarise(load_runs(tmp_path / "out")):
-        assert summary.first.matrix[0][0] > 25, summary.group.method
+        learned = summary.first.matrix[-1 if summary.group.method == "joint" else 0]
+        assert learned[0] > 25, summary.group.method
+
+
+@pytest.mark.slow
+def test_joint_training_takes_as_many_steps_and_has_no_transfer(tmp_path):
+    ended = run(tmp_path, "curves = true" + BASE + 'methods = ["joint", "naive"]')
+    assert ended.status == 0, ended.err
+    joint, naive = map(results(tmp_path / "out").get, ["joint", "naive"])
+    assert joint.steps == naive.steps
+    assert len(joint.curves) == len(naive.curves)
+    assert None not in joint.curves[-2] + joint.matrix[-1]
+    assert joint.bwt is None
+    assert command("report", tmp_path / "out").status == 0

@@ -31,6 +31,7 @@ from avalanche_isolation.experiments.running.progress import note_progress, scra
 from avalanche_isolation.experiments.running.scoring import Examiner, check_finite
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets.objectives import as_objective
+from avalanche_isolation.training.baselines import Joint
 
 _LIBRARIES = ("avalanche_isolation", "avalanche-lib", "torch", "torchvision", "numpy")
 
@@ -148,6 +149,8 @@ class _Session(SupervisedPlugin):
         self._updated = False
 
     def run(self) -> list[Result]:
+        if isinstance(self.strategy, Joint):
+            self._skip_to_last()
         done = len(self.results[0].matrix)
         if not done and self.transfers and self.settings.matrix == "full":
             for result in self.results:
@@ -159,6 +162,14 @@ class _Session(SupervisedPlugin):
             if index + 1 < len(self.stream):
                 checkpoints.save(self.scratch, self.strategy, self.results)
         return [result.model_copy(update=self._size()) for result in self.results]
+
+    def _skip_to_last(self) -> None:
+        """Joint training has no model after the earlier experiences, and so no BWT."""
+        count = len(self.stream)
+        for result in self.results:
+            result.matrix = [[None] * count for _ in range(count - 1)]
+            epochs = self.settings.epochs * self.settings.curves
+            result.curves = result.matrix * epochs
 
     def before_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._updated = True
@@ -177,8 +188,11 @@ class _Session(SupervisedPlugin):
         _seed(self.seed, index + 1)
         steps = self._steps()
         self._paused[:] = 0
+        joint = isinstance(self.strategy, Joint)
         start = _clocks()
-        self.strategy.train(self.stream[index], eval_streams=[])
+        self.strategy.train(
+            self.stream if joint else self.stream[index], eval_streams=[]
+        )
         check_finite(self.strategy.model, index)  # This also waits for the device.
         wall, cpu = (_clocks() - start - self._paused).tolist()
         unscheduled = self.strategy.clock.train_iterations and not self._updated

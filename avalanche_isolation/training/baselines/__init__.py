@@ -4,6 +4,7 @@ from avalanche_isolation.training.baselines.ewc import FairEWC
 from avalanche_isolation.training.baselines.fine_tuning import FineTuning
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.independent import Independent
+from avalanche_isolation.training.baselines.joint import Joint
 from avalanche_isolation.training.baselines.lwf import FairLwF
 from avalanche_isolation.training.baselines.nearest_mean import NearestMean
 from avalanche_isolation.training.baselines.packnet import FairPackNet
@@ -16,6 +17,7 @@ __all__ = [
     "FairPackNet",
     "FineTuning",
     "Independent",
+    "Joint",
     "NearestMean",
     "RanPAC",
     "StreamingLDA",

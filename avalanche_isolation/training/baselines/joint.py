@@ -1,0 +1,71 @@
+"""Joint training: one network that sees the data of all experiences at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.subnets.objectives import Classification, Segmentation
+from avalanche_isolation.training import loaders
+from avalanche_isolation.training.baselines.fine_tuning import FineTuning
+from avalanche_isolation.training.baselines.heads import TaskHeads
+
+
+class _Union(ConcatDataset[Any]):
+    def __init__(self, datasets: list[Any]):
+        super().__init__(datasets)
+        self.collate_fn = datasets[0].collate_fn
+
+
+class Joint(FineTuning):
+    """Train on all the experiences given to :meth:`train` at once, in mixed batches.
+
+    It is no continual learner: it shows what one network of this size can hold. An
+    epoch passes over every experience, so it takes as many steps as the other methods.
+    Avalanche's callbacks and metrics see one experience, the last.
+    """
+
+    _together: tuple[Any, ...] = ()
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> Any:
+        many = isinstance(experiences, Iterable)
+        self._together = tuple(experiences if many else [experiences])
+        try:
+            return super().train(self._together[-1:], eval_streams, **kwargs)
+        finally:
+            self._together = ()
+
+    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
+        if self.is_training and isinstance(self.model, TaskHeads):
+            last = self.experience
+            try:
+                for experience in self._together:
+                    self.experience = experience
+                    super().model_adaptation(model)
+            finally:
+                self.experience = last
+            by_column = not isinstance(self.objective, Classification | Segmentation)
+            if by_column and len(set(self.model.widths.values())) > 1:
+                reason = "its tasks have unequal numbers of outputs"
+                remedy = "use Independent, as such targets cannot share a batch"
+                raise refusal("joint training", reason, remedy)
+        return super().model_adaptation(model)
+
+    def make_train_dataloader(self, **kwargs: Any) -> None:
+        union = _Union([experience.dataset.train() for experience in self._together])
+        options = {"shuffle": True, **loaders.loader_options(kwargs)}
+        self.dataloader = loaders.make_loader(union, self.train_mb_size, options)
+
+    def _logits(self) -> Tensor:
+        if not (self.is_training and isinstance(self.model, TaskHeads)):
+            return super()._logits()
+        # The body gets the whole batch, since all tasks share BatchNorm's statistics.
+        outputs = self.model.forward_all_tasks(self.mb_x)
+        rows = {t: (self.mb_task_id == t).nonzero()[:, 0] for t in self._tasks()}
+        self._whole_output = None
+        parts = [outputs[task][own] for task, own in rows.items()]
+        return self.objective.join(parts, list(rows.values()))
