@@ -19,10 +19,11 @@ def publish(
     others = results.load_runs(folder) if study and listing.parent == folder else []
     write_text(listing, spreadsheets.runs_csv([*runs, *others]))
     several = len({run.study for run in runs}) > 1
-    for summaries in tables.by_setting(summary.summarise(runs)):
-        console().print(*reversed(tables.setting_tables(summaries, [], several)))
+    summaries = summary.summarise(runs)
+    for methods in tables.by_setting(summaries):
+        console().print(*reversed(tables.setting_tables(methods, [], several)))
     for label, text in dict.fromkeys(
-        (run.group.method, text) for run in runs for text in run.result.warnings
+        (each.group.method, text) for each in summaries for text in each.warnings
     ):
         say(tables.one_line(f"Warning: {label}: {text}"), stderr=True)
     say(f"Results: {listing}")

@@ -3,6 +3,7 @@ import math
 import re
 import shutil
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 
@@ -13,7 +14,7 @@ from avalanche_isolation.experiments import (
     summarise,
     task_details,
 )
-from avalanche_isolation.experiments.reporting import tables
+from avalanche_isolation.experiments.reporting import html_report, latex, tables
 from avalanche_isolation.experiments.results import Group, Run
 from tests.experiments.helpers import SAMPLE, command, rows
 
@@ -25,13 +26,13 @@ def folder(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "results")
 
 
-def runs_with(accuracies):
+def runs_with(accuracies, stream="s", **group):
     """Runs whose final accuracies are ``{method: {seed: accuracy}}``."""
     like = load_runs(SAMPLE)[0].result
     return [
         Run(
             "study",
-            Group(stream="s", model="m", method=method, cells={}),
+            Group(stream=stream, model="m", method=method, cells={}, **group),
             like.model_copy(
                 update={
                     "cell": like.cell.model_copy(update={"seed": seed}),
@@ -63,6 +64,44 @@ def test_differences_are_paired_by_seed():
     assert [row[-1] for row in table.rows] == ["3", "4", "1"]
     with pytest.raises(IsolationError, match="write 'base'"):
         paired_differences(summaries, "baase")
+
+
+def test_latex_has_one_table_across_streams_with_the_best_in_bold():
+    first = runs_with({"a": {0: 50}, "b": {0: 60}, "c": {0: 60.001}}, "one")
+    second = runs_with({"b": {0: 9}, "a": {0: 70}}, "two_%")
+    assert not tables.across_streams(summarise(first), False)
+    across = tables.across_streams(summarise(first + second), False)
+    one = tables.summary_table(summarise(first))
+    source = latex.document_part([*across, one, one])
+    assert r"a & 50.00 & \textbf{70.00} \\" in source
+    assert r"b & \textbf{60.00} & 9.00 \\" in source
+    assert r"c & \textbf{60.00} & n/a \\" in source
+    assert source.count(r"\textbf") == 3 + 2 + 2
+    labels = re.findall(r"\\label{(.*)}", source)
+    assert labels == ["tab:study", "tab:study:one:m", "tab:study:one:m:2"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "chosen", "end"),
+    [
+        ([0.7, 0.5, 0.9], 0.5, "lowest"),
+        ([1, 100, 10], 100, "highest"),
+        ([0.7, 0.5, 0.9], 0.7, None),
+        ([0, 1, 2], 0, None),
+        ([True, False], True, None),
+        (["adam", "sgd"], "sgd", None),
+    ],
+)
+def test_a_tuned_value_at_the_edge_of_its_grid_is_named(folder, grid, chosen, end):
+    path = folder / "studies/sample.json"
+    study = json.loads(path.read_text())
+    tuning = [{"values": {"knob": value, "one": 3}, "acc": 1} for value in grid]
+    study["groups"][0] |= {"tuning": tuning, "chosen": {"knob": chosen, "one": 3}}
+    path.write_text(json.dumps(study))
+    with mock.patch.object(html_report, "write_report"):
+        said = " ".join(command("report", folder).err.split())
+    assert said.count("extend the grid") == bool(end)
+    assert not end or f"knob={chosen}, the {end} value" in said
 
 
 def test_results_of_format_1_still_open_under_their_keys():
@@ -134,9 +173,9 @@ def test_the_report_is_whole_and_names_stay_text(folder):
         *("ownership", "probes", "votes", "routing", "sweep"),
     }
 
-    latex = (folder / "tables/results.tex").read_text(encoding="utf-8")
-    assert r"\$y\_1\$ \& 5\% {[}red]\textbackslash{}input\{z\}" in latex
-    assert latex.isascii()
+    source = (folder / "tables/results.tex").read_text(encoding="utf-8")
+    assert r"\$y\_1\$ \& 5\% {[}red]\textbackslash{}input\{z\}" in source
+    assert source.isascii()
     markdown = (folder / "tables/results.md").read_text(encoding="utf-8")
     assert r"| =\<b\>x\</b\> \| \$y\_1\$" in markdown
     for name in ("results.csv", "tables/summary.csv"):

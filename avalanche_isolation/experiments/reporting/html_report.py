@@ -15,7 +15,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from avalanche_isolation._files import atomic_path, write_text
 from avalanche_isolation.experiments.protocol.cells import Settings, slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
-from avalanche_isolation.experiments.reporting import figures, spreadsheets, tables
+from avalanche_isolation.experiments.reporting import (
+    figures,
+    latex,
+    spreadsheets,
+    tables,
+)
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
     Summary,
@@ -46,7 +51,7 @@ def write_report(
     ]
     files = {
         "results.md": "\n".join(table.markdown() for table in page.tables),
-        "results.tex": "\n".join(table.latex() for table in page.tables),
+        "results.tex": latex.document_part(page.tables),
         "summary.csv": spreadsheets.summary_csv(summaries),
         "differences.csv": spreadsheets.differences_csv(page.differences),
     }
@@ -87,7 +92,10 @@ class _Page:
             if len(done) < len(group.cells) or not group.cells:
                 missing.append(f"{group.stream} / {group.model} / {group.method}")
         preferred = [reference, study.reference, "independent"]
+        across = tables.across_streams(summaries, self.several)
+        self.tables += across
         return {
+            "across": across,
             "name": name,
             "title": study.title,
             "missing": missing,
@@ -126,10 +134,7 @@ class _Page:
             "common": _common_settings(summaries),
             "set_ups": _set_ups(summaries),
             "warnings": dict.fromkeys(
-                f"{s.group.method}: {text}"
-                for s in summaries
-                for result in s.results.values()
-                for text in result.warnings
+                f"{s.group.method}: {text}" for s in summaries for text in s.warnings
             ),
         }
 

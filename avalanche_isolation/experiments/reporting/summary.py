@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -34,6 +34,20 @@ def spread(values: Iterable[float | None]) -> Spread | None:
     return Spread(fmean(known), stdev(known) if len(known) > 1 else None)
 
 
+def _edge_warnings(group: Group) -> Iterator[str]:
+    for key, chosen in group.chosen.items():
+        tried = [trial["values"][key] for trial in group.tuning]
+        if not all(type(value) in (int, float) for value in tried):
+            continue
+        # Nothing lies below a rate or a penalty of 0.
+        if len(set(tried)) > 1 and chosen and chosen in (min(tried), max(tried)):
+            end = "lowest" if chosen == min(tried) else "highest"
+            yield (
+                f"On {group.stream}, tuning chose {key}={chosen:g}, the {end} value in "
+                "its grid. A better one may lie beyond it: extend the grid."
+            )
+
+
 @dataclass(frozen=True)
 class Summary:
     """The runs of one stream, model and method; ``summary["acc"]`` is a spread.
@@ -54,6 +68,12 @@ class Summary:
     def first(self) -> Result:
         """The result of the first seed."""
         return next(iter(self.results.values()))
+
+    @property
+    def warnings(self) -> list[str]:
+        """The runs' warnings, and one for each tuned value at the edge of its grid."""
+        said = [text for result in self.results.values() for text in result.warnings]
+        return list(dict.fromkeys([*said, *_edge_warnings(self.group)]))
 
     def __getitem__(self, measure: str) -> Spread | None:
         return spread(getattr(result, measure) for result in self.results.values())

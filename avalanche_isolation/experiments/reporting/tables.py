@@ -1,4 +1,4 @@
-"""Tables of results, for a terminal, Markdown and LaTeX. Names stay text."""
+"""Tables of results, for a terminal and Markdown. Names stay text."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from avalanche_isolation._files import readable
+from avalanche_isolation.experiments.protocol.cells import slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
@@ -36,32 +37,23 @@ _COLUMNS = {
     "train_seconds": ("time (s)", 1, 1, False),
 }
 _MOST_EXPERIENCES = 6
-_LATEX = {
-    **{character: rf"\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "²": "$^2$",
-    "†": r"$^\dagger$",
-    "\N{MINUS SIGN}": "$-$",
-}
 _ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*", "²": "2"})
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of text under a heading. The first column names the row."""
+    """Rows of text under a heading. The first column names the row.
+
+    :param label: A name for cross-references, of letters, digits, ``-`` and ``:``.
+    :param best: The row and column of each best score.
+    """
 
     title: str
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    label: str = ""
+    best: tuple[tuple[int, int], ...] = ()
 
     def markdown(self) -> str:
         """Return a GitHub table."""
@@ -74,24 +66,6 @@ class Table:
         lines = "\n".join(f"| {' | '.join(row)} |" for row in [head, rule, *body])
         parts = [f"**{text(self.title)}**", lines, text(self.note)]
         return "\n\n".join(filter(None, parts)) + "\n"
-
-    def latex(self) -> str:
-        """Return a ``table`` environment, which needs the ``booktabs`` package."""
-
-        def text(value: str) -> str:
-            return "".join(_LATEX.get(c, c) for c in one_line(value))
-
-        head, *body = (
-            " & ".join(map(text, row)) + r" \\" for row in [self.header, *self.rows]
-        )
-        caption = text(f"{self.title}. {self.note}".strip())
-        lines = [
-            *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"),
-            rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
-            *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{table}"),
-        ]
-        return "\n".join(lines) + "\n"
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         """Draw it in parts if it is wider than the terminal, to fold no number."""
@@ -174,10 +148,47 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
     header = ["method", *(_COLUMNS[measure][0] for measure in shown)]
     header[1] = header[1].replace("ACC", score_name(summaries[0]))
     counts = {len(s.results) for s in summaries}
-    notes = []
     if len(counts) > 1:
         header.append("seeds")
         rows = [[*r, str(len(s.results))] for r, s in zip(rows, summaries, strict=True)]
+    best = _best([[s["acc"]] for s in summaries])
+    label = _label(*summaries[0].setting)
+    return Table(_title(summaries[0]), header, rows, _notes(summaries), label, best)
+
+
+def across_streams(summaries: Sequence[Summary], name_study: bool) -> list[Table]:
+    """Tabulate one study's final scores by stream and model, if it has several."""
+    settings = by_setting(summaries)
+    if len(settings) < 2:
+        return []
+    names = list(dict.fromkeys(_name(s, tuned=False) for s in summaries))
+    columns = [{_name(s, tuned=False): s["acc"] for s in each} for each in settings]
+    scores = [[column.get(name) for column in columns] for name in names]
+    rows = [[n, *map(plus_minus, row)] for n, row in zip(names, scores, strict=True)]
+    header = ["method", *(_title(each[0]) for each in settings)]
+    study = summaries[0].study
+    metrics = " or ".join(dict.fromkeys(map(score_name, summaries)))
+    title = f"{study}: " * name_study + f"{metrics} (%) on every stream"
+    return [Table(title, header, rows, _notes(summaries), _label(study), _best(scores))]
+
+
+def _best(scores: Sequence[Sequence[Spread | None]]) -> tuple[tuple[int, int], ...]:
+    """The places of each column's highest mean, as shown. Column 0 holds the names."""
+    places = []
+    for column, values in enumerate(zip(*scores, strict=True), 1):
+        means = {row: round(v.mean, 2) for row, v in enumerate(values) if v}
+        top = max(means.values()) if len(means) > 1 else None
+        places += [(row, column) for row, mean in means.items() if mean == top]
+    return tuple(places)
+
+
+def _label(*names: str) -> str:
+    return ":".join(map(slug, names))
+
+
+def _notes(summaries: Sequence[Summary]) -> str:
+    counts = {len(s.results) for s in summaries}
+    notes = []
     if counts != {1}:
         seeds = f"{min(counts)} seeds" if len(counts) == 1 else "the seeds"
         notes.append(f"Mean ± standard deviation over {seeds}.")
@@ -185,20 +196,21 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
         notes.append("† Told the experience of each test sample.")
     if any(s.first.cell.settings.evaluate_on == "validation" for s in summaries):
         notes.append("Rows marked (validation) saw no test data.")
-    return Table(_title(summaries[0]), header, rows, " ".join(notes))
+    return " ".join(notes)
 
 
 def experience_table(summaries: Sequence[Summary]) -> Table:
     """Tabulate each experience's final accuracy."""
     names = summaries[0].first.experiences
-    rows = []
+    rows, scores = [], []
     for summary in summaries:
         finals = (result.matrix[-1] for result in summary.results.values())
-        columns = zip(*finals, strict=True)
-        rows.append([_name(summary), *(plus_minus(spread(c)) for c in columns)])
+        scores.append([spread(column) for column in zip(*finals, strict=True)])
+        rows.append([_name(summary), *map(plus_minus, scores[-1])])
     metric = summaries[0].first.metric
     title = f"{_title(summaries[0])}: final {metric} (%) on each experience"
-    return Table(title, ["method", *names], rows)
+    label = _label(*summaries[0].setting, "experiences")
+    return Table(title, ["method", *names], rows, "", label, _best(scores))
 
 
 def difference_table(differences: Sequence[Difference]) -> Table:
@@ -217,7 +229,9 @@ def difference_table(differences: Sequence[Difference]) -> Table:
     first = differences[0]
     score = score_name(first.summary)
     title = f"{_title(first.summary)}: {score} minus that of {first.reference}"
-    return Table(title, header, rows, "Student's t, not corrected for multiple tests.")
+    note = "Student's t, not corrected for multiple tests."
+    label = _label(*first.summary.setting, "differences")
+    return Table(title, header, rows, note, label)
 
 
 def score_name(summary: Summary) -> str:
@@ -233,9 +247,9 @@ def _privileged(summary: Summary) -> bool:
     return summary.first.told_experience and summary.first.scenario != "task"
 
 
-def _name(summary: Summary) -> str:
+def _name(summary: Summary, tuned: bool = True) -> str:
     name = summary.group.method
-    if summary.group.chosen:
+    if tuned and summary.group.chosen:
         name += f" ({describe_point(summary.group.chosen)})"
     if summary.first.cell.settings.evaluate_on == "validation":
         name += " (validation)"
