@@ -88,6 +88,21 @@ def test_norms_are_measured_on_replayed_samples_too(kind):
     assert 0.6 < whiteness < 0.9  # Half of a batch is new, and half of the buffer.
 
 
+def test_der_stores_the_logits_of_measured_norms():
+    benchmark = heterogeneous_benchmark(
+        ["digits"], scenario="class", image_size=8, train_limit=32
+    )
+    net = nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 10))
+    net[0].running_mean.fill_(50)  # Two steps leave it far behind.
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    strategy = DER(model=net, optimizer=optimizer, train_mb_size=16, evaluator=None)
+    equalise(strategy)
+    torch.manual_seed(0)
+    strategy.train(benchmark.train_stream[0])
+    x, _, _, stored = strategy.storage_policy.buffer.eval()[0]
+    assert torch.allclose(stored, net.eval()(x[None])[0], atol=0.5)
+
+
 def test_a_method_that_is_treated_differently_says_so(tmp_path):
     methods = """methods = [
         "own.py:Plain",
@@ -146,8 +161,8 @@ def test_what_cannot_run_is_refused_before_any_training(tmp_path):
 def test_the_stored_size_counts_replayed_samples(tmp_path):
     methods = """methods = [
         "avalanche.training:Naive",
-        {name = "avalanche.training:Replay", mem_size = 30},
-        {name = "avalanche.training:DER", mem_size = 40},
+        {name = "replay", mem_size = 30},
+        {name = "der++", mem_size = 40},
         {name = "avalanche.training:AGEM", patterns_per_exp = 8, sample_size = 8},
         "avalanche.training:Cumulative",
     ]"""

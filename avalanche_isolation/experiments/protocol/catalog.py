@@ -33,6 +33,10 @@ def _baseline(name: str, description: str) -> Entry:
     return Entry(f"avalanche_isolation.training.baselines:{name}", description)
 
 
+def _replaying(name: str, description: str) -> Entry:
+    return Entry(f"avalanche.training:{name}", description, {"mem_size": 500})
+
+
 def _ablation(argument: str, name: str, description: str, **defaults: Any) -> Entry:
     policy = (argument, f"avalanche_isolation.{argument}:{name}")
     target = "avalanche_isolation.training:GRAPA"
@@ -80,6 +84,8 @@ METHODS = {
     "lwf": _baseline("FairLwF", "Avalanche's Learning without Forgetting"),
     "ewc": _baseline("FairEWC", "Avalanche's Elastic Weight Consolidation"),
     "packnet": _baseline("FairPackNet", "Avalanche's PackNet, with equal shares"),
+    "replay": _replaying("Replay", "Avalanche's experience replay"),
+    "der++": _replaying("DER", "Avalanche's DER++: replay of samples and logits"),
 }
 
 MODELS = {

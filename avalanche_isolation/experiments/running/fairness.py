@@ -27,6 +27,12 @@ class _NormsWithReplay(NormCalibrationPlugin):
     Statistics of the last experience alone would cost the earlier ones accuracy.
     """
 
+    def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        last = strategy.clock.train_exp_epochs + 1 == strategy.train_epochs
+        if last and isinstance(strategy, DER):
+            # It stores its logits before any plugin hears that the experience is over.
+            self.after_training_exp(strategy, **kwargs)
+
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         loader, memories = strategy.dataloader, list(filter(len, _replayed(strategy)))
         if memories:
