@@ -20,7 +20,16 @@ from pathlib import Path
 import torch
 
 from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
-from benchmarks.speed import decoding, inference, loading, memory, steps, waits, whole
+from benchmarks.speed import (
+    decoding,
+    inference,
+    loading,
+    memory,
+    routed,
+    steps,
+    waits,
+    whole,
+)
 
 GROUPS = {
     "cnn": steps.cnn,
@@ -31,6 +40,8 @@ GROUPS = {
     "epoch": whole.epoch,
     "predicting": inference.predicting,
     "many-tasks": inference.many_tasks,
+    "graft": routed.graft,
+    "router": routed.router,
     "loading": loading.speedup,
     "decoding": decoding.scaling,
     "memory": memory.peak,
