@@ -34,10 +34,10 @@ from avalanche_isolation.subnets.modules import clone
 
 _LARGEST_SIZE = 1024
 _HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
-_USUAL_TEMPERATURE, _SHARPENING = 0.1, 1.3
+_USUAL_TEMPERATURE = 0.1
+_SOFTENING = 0.85  # The subnetworks read the same inputs, so their evidence overlaps.
 # Densities are sure of themselves by hundreds of nats where they are often wrong.
 _SCREEN_WEIGHT = 0.02
-_BESIDE_SCREEN = 0.65  # The screen reads the same inputs, so the two agree in part.
 
 
 class _Screen(nn.Module):
@@ -88,9 +88,9 @@ class _ClassReader(Reader):
             math.log(fit["temperature"]) for fit in fits if fit["temperature"]
         )
         temperature = math.exp(sum(known) / len(known)) if known else _USUAL_TEMPERATURE
+        scorer = gaussians.Discriminant(self.fits, _SOFTENING * temperature)
+        super().__init__(features, scorer)
         screens = [fit["screen"] for fit in fits]
-        temperature *= _SHARPENING * (_BESIDE_SCREEN if all(screens) else 1)
-        super().__init__(features, gaussians.Discriminant(self.fits, temperature))
         self.screen = InputStatistics().scorer(screens) if all(screens) else None
         self.sizes = [len(fit["classes"]) for fit in self.fits]
         if all(fit["has_classes"] for fit in fits):

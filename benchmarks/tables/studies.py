@@ -55,6 +55,14 @@ def _each_task(values: Callable[[Result], Sequence[Any]]) -> Callable[[Summary],
     return column
 
 
+def _mean_of(field: str) -> Callable[[Summary], str]:
+    def column(summary: Summary) -> str:
+        values = (getattr(result, field) for result in summary.results.values())
+        return _text(spread(values), form=".3f")
+
+    return column
+
+
 def _when_learned(summary: Summary) -> str:
     return _text(spread(result.matrix[0][0] for result in summary.results.values()))
 
@@ -75,6 +83,8 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "told": ("told the task (%)", lambda s: _accuracy(s["told_task_acc"])),
     "task_bytes": ("a task (kB)", lambda s: _text(s["bytes_per_task"], 1e-3, ",.0f")),
     "cpu": ("training (CPU s)", lambda s: _text(s["cpu_seconds"], form=",.1f")),
+    "ece": ("calibration error", _mean_of("calibration_error")),
+    "auroc": ("unknown AUROC", _mean_of("unknown_auroc")),
     "steps": ("steps", lambda s: _text(s["steps"], form=",.0f")),
 }
 
