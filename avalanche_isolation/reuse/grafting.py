@@ -197,7 +197,8 @@ class Grafting(ReuseAll):
             raise refusal("model", reason, "give it a trainable head of its own")
         fit, self._base = None, None
         if trial.streaming:  # Its first samples say too little to stop or validate by.
-            fit = trial.head and self._fit(trial, *trial.head_inputs())
+            if trial.head is not None:
+                fit = self._fit(trial, *trial.head_inputs())
             error = max(fit.error if fit else 1.0, _EASY)
             return _GraftGate(trial, fit, self._share(trial, error), None)
         if trial.head is not None:

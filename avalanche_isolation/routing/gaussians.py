@@ -85,7 +85,7 @@ class Pooled:
         shares = [fit["count"] / total for fit in fits]
         pairs = list(zip(shares, fits, strict=True))
         self.centre = sum(share * fit["centre"].double() for share, fit in pairs)
-        variances = sum(share * fit["variances"].double() for share, fit in pairs)
+        variances: Any = sum(share * fit["variances"].double() for share, fit in pairs)
         axes = torch.cat([share**0.5 * _rows(fit, "axes") for share, fit in pairs])
         # The fewer samples there are for each feature, the less the axes are trusted.
         shrinkage = 0.05 + 0.2 * min(axes.shape[1] / total, 2)

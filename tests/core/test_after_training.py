@@ -72,7 +72,9 @@ def test_forgetting_frees_weights_for_the_next_task():
     assert model.forget(0) == planned
     assert (planned.weights, planned.retained) == (twin.usage().tasks[0].owned, 0)
     assert model.usage().used_fraction == 0.5
-    assert model.usage().router_bytes == twin.usage().router_bytes / 2
+    alone = h.make(h.quick, h.cnn())
+    alone.train(benchmark.train_stream[1])
+    assert model.usage().router_bytes == alone.model.usage().router_bytes
     for tensor in model.state_dict().values():
         assert tensor.shape != old.shape or not ((tensor == old) & (old != 0)).any()
 

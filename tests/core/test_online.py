@@ -7,6 +7,7 @@ from functools import cache, partial
 import pytest
 import torch
 from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.evaluation.metrics import MAC_metrics
 from avalanche.training import Naive
 from torch import nn
 
@@ -206,3 +207,11 @@ def test_the_window_is_bounded():
 def test_what_cannot_take_an_online_stream_names_what_can(strategy, remedy):
     with pytest.raises(IsolationError, match=remedy):
         strategy().train(parts(three()))
+
+
+def test_mac_counts_the_task_that_is_still_open():
+    watching = h.evaluator(*MAC_metrics(experience=True))
+    strategy = build(evaluator=watching)
+    strategy.train(parts(three()[:1]))
+    results = strategy.eval(h.benchmark_of(three()[:1], three()[:1], [0]).test_stream)
+    assert list(results.values()) == [12 * 48 + 48 * 48 + 48 * 3]

@@ -13,7 +13,6 @@ from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.supervised import Naive
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import TypedDict
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
@@ -41,21 +40,6 @@ from avalanche_isolation.training.loop import Precision, WholeBatches
 from avalanche_isolation.training.norms import NormCalibrationPlugin, SingleSamplePlugin
 
 _BUILD_ALIKE = "build the strategy as it was built then"
-
-
-class LoopOptions(TypedDict, total=False):
-    """The arguments that every baseline passes on unread, for ``Unpack``."""
-
-    criterion: Any
-    train_mb_size: int
-    eval_mb_size: int | None
-    device: str | torch.device
-    evaluator: Any
-    eval_every: int
-    peval_mode: str
-    precision: Precision
-    accumulate: int
-    channels_last: bool
 
 
 class Baseline(WholeBatches, Naive):

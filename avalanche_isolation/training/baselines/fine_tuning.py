@@ -12,8 +12,9 @@ from typing_extensions import Required, Unpack
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.baselines.base import Baseline, LoopOptions
+from avalanche_isolation.training.baselines.base import Baseline
 from avalanche_isolation.training.baselines.heads import TaskHeads
+from avalanche_isolation.training.isolation.signatures import LoopOptions
 
 
 class FineTuningOptions(LoopOptions, total=False):

@@ -18,8 +18,9 @@ from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
 from avalanche_isolation.subnets.heads import ABSENT
 from avalanche_isolation.subnets.modules import in_mode
 from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.training.baselines.base import Baseline, LoopOptions
+from avalanche_isolation.training.baselines.base import Baseline
 from avalanche_isolation.training.isolation.data import Samples, labels_of
+from avalanche_isolation.training.isolation.signatures import LoopOptions
 
 
 class Statistics(nn.Module):

@@ -14,8 +14,9 @@ from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.modules import clone
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.baselines.base import Baseline, LoopOptions
+from avalanche_isolation.training.baselines.base import Baseline
 from avalanche_isolation.training.baselines.per_task import PerTask
+from avalanche_isolation.training.isolation.signatures import LoopOptions
 
 
 class _SeparateNetworks(PerTask):

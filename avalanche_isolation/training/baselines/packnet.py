@@ -24,9 +24,10 @@ from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head
 from avalanche_isolation.subnets.modules import running_norms, slots
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.baselines.base import Baseline, LoopOptions
+from avalanche_isolation.training.baselines.base import Baseline
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.per_task import put
+from avalanche_isolation.training.isolation.signatures import LoopOptions
 
 _MOST_TASKS = 254  # Avalanche keeps owners in a byte, and 255 marks a pruned weight.
 

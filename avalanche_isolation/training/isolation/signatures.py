@@ -17,7 +17,22 @@ from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.training.loop import Precision
 
 
-class StrategyOptions(TypedDict, total=False):
+class LoopOptions(TypedDict, total=False):
+    """The arguments that every strategy passes on to its loop, for ``Unpack``."""
+
+    criterion: Any
+    train_mb_size: int
+    eval_mb_size: int | None
+    device: str | torch.device
+    evaluator: Any
+    eval_every: int
+    peval_mode: str
+    precision: Precision
+    accumulate: int
+    channels_last: bool
+
+
+class StrategyOptions(LoopOptions, total=False):
     """The arguments of :class:`IsolatingStrategy`, for ``**options: Unpack[...]``."""
 
     model: Required[nn.Module]
@@ -25,18 +40,8 @@ class StrategyOptions(TypedDict, total=False):
     head: HeadPaths
     router: bool | Router
     objective: str | Objective | None
-    criterion: Any
-    train_mb_size: int
     train_epochs: int
-    eval_mb_size: int | None
-    device: str | torch.device
     plugins: Sequence[Any] | None
-    evaluator: Any
-    eval_every: int
-    peval_mode: str
-    precision: Precision
-    accumulate: int
-    channels_last: bool
     distributed: bool
 
 

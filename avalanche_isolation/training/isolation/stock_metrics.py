@@ -172,22 +172,28 @@ class _Caller(nn.Module):
 
 @torch.no_grad()
 def _update_mac(metric: Any, strategy: SupervisedTemplate) -> None:
-    """Count on the subnetwork that answered the batch's first sample."""
+    """Count on the subnetwork that answered the batch's first sample.
+
+    Where several answered together, it is the one that the router ranks first.
+    """
     model = strategy.model
     if not (isinstance(model, IsolatedModel) and model.dispatcher.context.answers):
         type(metric).update(metric, strategy)
         return
-    store, active = model.dispatcher.store, model.dispatcher.active
+    active, sample = model.dispatcher.active, batches.select(strategy.mb_x, slice(1))
     answers = model.dispatcher.context.answers
     first = next(a for a in answers if a.rows is None or a.rows[0] == 0)
     if first.learns and active is not None:
         caller = _Caller(active.module, active.evaluate)
     else:  # Masks do not change the count, so the ledger's own values will do.
-        copy = build_copy(store, first.subnetwork, store.ledger.values, alone=True)
+        store, index = model.dispatcher.answering.store, first.subnetwork
+        if index is None and first.classes is not None:
+            index = int(model.route(sample))
+        copy = build_copy(store, index, store.ledger.values, alone=True)
         extra = store.layout.calling.arguments
         caller = _Caller(copy, partial(batches.call, copy, extra=extra))
     with seeded("dropout"):  # Some networks keep it on in evaluation.
-        metric._metric.update(caller, batches.select(strategy.mb_x, slice(1)))
+        metric._metric.update(caller, sample)
 
 
 def _class_order(
