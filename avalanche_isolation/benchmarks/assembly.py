@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,6 +80,8 @@ def assemble(
         preprocessing = tokenizer.preprocessing
     if backbone := options.backbone:
         preprocessing |= {"backbone": backbone.name, "revision": backbone.revision}
+    if options.earlier:
+        preprocessing = _continued(options.earlier.preprocessing, preprocessing)
     datasets = {
         stream: [
             _dataset(part, stream, ids[position], position, recipe, options, tokenizer)
@@ -105,7 +107,16 @@ def assemble(
     return Benchmark(info, datasets)
 
 
+def _continued(stored: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A model's preprocessing, with the bit depths of one more source."""
+    depths = {*stored.get("bit_depths", ()), *own.get("bit_depths", ())}
+    return {**stored, **own} | ({"bit_depths": sorted(depths)} if depths else {})
+
+
 def _normalisation(recipe: Stream, options: Options) -> tuple[Any, Any]:
+    if options.earlier:
+        stored = options.earlier.preprocessing
+        return stored["mean"], stored["std"]
     own = options.backbone
     return (list(own.mean), list(own.std)) if own else recipe.normalisation
 
@@ -147,6 +158,11 @@ def _class_ids(
         if options.scenario == "domain":
             raise_any(_domain_problems(selections, options.objective))
         return [part.classes for part in parts]
+    if options.scenario == "domain" and (earlier := options.earlier):
+        known = {name: index for index, name in earlier.names.items()}
+        new = [name for part in parts for name in part.class_names if name not in known]
+        known |= {name: index for index, name in enumerate(new, earlier.following)}
+        return [[known[name] for name in part.class_names] for part in parts]
     if options.scenario == "domain" and not split:
         shared = sorted_classes(name for part in parts for name in part.class_names)
         for selection in selections:
@@ -154,7 +170,7 @@ def _class_ids(
                 name = selection.info.name
                 notes.append(f"{name}: no {options.noun} of {listed(absent)}")
         return [[shared.index(name) for name in part.class_names] for part in parts]
-    ids, start = [], 0
+    ids, start = [], options.earlier.following if options.earlier else 0
     for part in parts:
         ids.append(list(range(start, start + len(part.classes))))
         start += len(part.classes) if options.scenario == "class" else 0
@@ -223,7 +239,8 @@ def _dataset(
         renumbered[part.classes] = ids
         own = renumbered[targets] >= 0
         rows, targets = rows[own], renumbered[targets][own]
-    task = int(options.first_label) + position if options.scenario == "task" else 0
+    task = options.earlier.label if options.earlier else 0
+    task = int(options.first_label) + position if options.scenario == "task" else task
     if isinstance(portion.inputs, Pixels):
         renderer = _renderer(portion, part, recipe, options)
         own_rows = Rows(

@@ -138,7 +138,7 @@ def heterogeneous_benchmark(
         eval_transform=eval_transform,
         cache=cache,
     )
-    return _build(sources, classes, splits, Stream("", scenario, ()), options.opened())
+    return build(sources, classes, splits, Stream("", scenario, ()), options.opened())
 
 
 def named_benchmark(
@@ -190,10 +190,10 @@ def named_benchmark(
         problems += [Problem(option, reason, "leave it out") for option in given]
         chosen = chosen if given else replace(chosen, cache=True)
     classes = recipe.classes if classes is None else classes
-    return _build(recipe.sources, classes, recipe.splits, recipe, chosen, problems)
+    return build(recipe.sources, classes, recipe.splits, recipe, chosen, problems)
 
 
-def _build(
+def build(
     sources: Sequence[Any],
     classes: Any,
     splits: Any,
@@ -201,6 +201,7 @@ def _build(
     options: Options,
     earlier: Sequence[Problem] = (),
 ) -> Benchmark:
+    """Check the request, with its ``earlier`` problems, and read its sources."""
     problems = [*earlier, *options.problems()]
     subsets = _subsets(classes, len(sources), problems)
     counts = _counts(splits, len(sources), problems)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 from .._errors import Problem, check_count, check_number
 from ..models.backbones import Backbone
 from .catalog import OBJECTIVES, SCENARIOS
+from .preparation import stored_format
 from .sources.images import Format
 
 MAX_IMAGE_SIZE = 1024
@@ -31,6 +32,21 @@ def check_range(name: str, value: Any, least: int, most: int) -> list[Problem]:
 def _sides(size: Any) -> tuple[Any, Any]:
     pair = isinstance(size, list | tuple) and len(size) == 2
     return (size[0], size[1]) if pair else (size, size)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What a trained model fixes for a source that is appended to it.
+
+    :param label: The task label that the source joins, outside the task scenario.
+    :param names: That label's class names, by id.
+    :param following: The first class id that it does not use.
+    """
+
+    preprocessing: Mapping[str, Any]
+    label: int = 0
+    names: Mapping[int, str] = field(default_factory=dict)
+    following: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,7 @@ class Options:
     train_transform: Any = None
     eval_transform: Any = None
     cache: bool | None = None
+    earlier: Earlier | None = None
 
     def opened(self) -> Options:
         """Replace the backbone's name by its description, and take its tokenizer."""
@@ -73,6 +90,9 @@ class Options:
     @property
     def form(self) -> Format:
         """The size of the images and how they get it, once the options are checked."""
+        if self.earlier and "image_size" in self.earlier.preprocessing:
+            stored = stored_format(self.earlier.preprocessing)
+            return replace(stored, masks=self.objective == "segmentation")
         form = Format(
             (32, 32), int(self.channels or 3), self.objective == "segmentation"
         )

@@ -50,10 +50,8 @@ def prepare(
         reason = "it describes neither images nor texts"
         remedy = "train on a benchmark of this package, or prepare the inputs yourself"
         raise refusal("preprocessing", reason, remedy)
-    if transform is None and (name := preprocessing.get("eval_transform")):
-        reason = f"the benchmark used {name}, and no code is stored"
-        raise refusal("transform", reason, "pass it as transform=")
-    form = _format(preprocessing)
+    check_transform(preprocessing, transform, "transform")
+    form = stored_format(preprocessing)
     scale, offset = scaling(preprocessing["mean"], preprocessing["std"])
     batch = []
     for position, image in enumerate(inputs):
@@ -68,6 +66,25 @@ def prepare(
             raise refusal(str(place), reason, "check it, or leave it out") from error
         batch.append(planes)
     return normalised(stacked(batch), scale, offset)
+
+
+def check_transform(
+    preprocessing: Mapping[str, Any], transform: Transform | None, option: str
+) -> None:
+    """Refuse to go on without the user's transform, if the benchmark had one."""
+    if transform is None and (name := preprocessing.get("eval_transform")):
+        reason = f"the benchmark used {name}, and no code is stored"
+        raise refusal(option, reason, f"pass it as {option}=")
+
+
+def stored_tokenizer(preprocessing: Mapping[str, Any], trust: bool = False) -> Any:
+    """Load the tokenizer that a benchmark used, by its name."""
+    name = preprocessing["tokenizer"]
+    if not preprocessing.get("by_name", True):
+        reason = f"the benchmark used {name}, and no code is stored"
+        raise refusal("tokenizer", reason, "pass it as tokenizer=")
+    own = name == preprocessing.get("backbone") and not os.path.isdir(name)
+    return _cached_tokenizer(name, preprocessing["revision"] if own else None, trust)
 
 
 def image_preprocessing(form: Format, mean: Any, std: Any) -> dict[str, Any]:
@@ -126,7 +143,8 @@ def stacked(images: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack(images)
 
 
-def _format(preprocessing: Mapping[str, Any]) -> Format:
+def stored_format(preprocessing: Mapping[str, Any]) -> Format:
+    """The format that :func:`image_preprocessing` described."""
     size = preprocessing["image_size"]
     return Format(
         (size, size) if isinstance(size, int) else tuple(size),
@@ -158,13 +176,7 @@ def _texts(
         reason = f"the model reads text, not a {type(others[0]).__name__}"
         raise refusal("inputs", reason, "give strings")
     if tokenizer is None:
-        name = preprocessing["tokenizer"]
-        if not preprocessing.get("by_name", True):
-            reason = f"the benchmark used {name}, and no code is stored"
-            raise refusal("tokenizer", reason, "pass it as tokenizer=")
-        own = name == preprocessing.get("backbone") and not os.path.isdir(name)
-        revision = preprocessing["revision"] if own else None
-        tokenizer = _cached_tokenizer(name, revision, trust)
+        tokenizer = stored_tokenizer(preprocessing, trust)
     tokens = as_tokenizer(tokenizer, preprocessing["max_length"]).tokens(
         "the inputs", list(map(plain_text, texts))
     )

@@ -21,6 +21,7 @@ from avalanche_isolation._errors import (
     raise_any,
     refusal,
 )
+from avalanche_isolation.benchmarks.online import OnlineStream
 from avalanche_isolation.models import IsolatedModel, state
 from avalanche_isolation.routing import Router
 from avalanche_isolation.subnets import batches
@@ -61,8 +62,9 @@ def _model_problems(
     return [Problem("model", reason, "give them to IsolatedModel")]
 
 
-def _once_only(experiences: Any) -> bool:
-    return isinstance(getattr(experiences, "exps_iter", experiences), Iterator)
+def _made_as_read(experiences: Any) -> bool:
+    source = getattr(experiences, "exps_iter", experiences)
+    return isinstance(source, Iterator | OnlineStream)
 
 
 def _built(isolation: Isolation | None) -> IsolationPlugin:
@@ -200,8 +202,8 @@ class IsolatingStrategy(WholeBatches):
 
         An online stream's last task stays open until :meth:`finish`.
         """
-        if eval_streams is None and _once_only(experiences):
-            eval_streams = []  # Avalanche would use the stream up to evaluate on it.
+        if eval_streams is None and _made_as_read(experiences):
+            eval_streams = []  # Avalanche would list it all, to evaluate on it.
         try:
             return super().train(experiences, eval_streams, **kwargs)
         except BaseException:
