@@ -18,7 +18,10 @@ class Problem:
 
 
 class IsolationError(ValueError):
-    """The input cannot be used; ``problems`` holds every cause found."""
+    """Raised when an option, a model, data or a file cannot be used.
+
+    ``problems`` holds every cause that was found, each with its place and remedy.
+    """
 
     def __init__(self, problems: Iterable[Problem]):
         self.problems = tuple(problems)

@@ -1,44 +1,58 @@
-"""Start from ImageNet weights, and measure the gain on PACS, task by task.
+"""Teach a pretrained model several image tasks with Graft, and predict with it.
 
-    python examples/pretrained.py DATA_ROOT
+    python examples/pretrained.py photos/birds photos/parts
 
-Needs ``pip install timm``, and downloads ``timm/resnet18.a1_in1k``. Nothing but the
-network changes: free weights keep the values that it has when training starts.
+Each source is a folder with a subfolder for each class. This needs the package's
+``pretrained`` extra, and downloads the backbone unless that is a local folder.
 """
 
-import sys
+import argparse
 
-import timm
 import torch
-from avalanche.evaluation.metrics import accuracy_metrics
-from avalanche.training.plugins import EvaluationPlugin
 
-from avalanche_isolation import GRAPAPlus
-from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.training import LinearDecayPlugin
+from avalanche_isolation import Graft, IsolatedModel
+from avalanche_isolation.benchmarks import heterogeneous_benchmark
+from avalanche_isolation.models import Backbone
 
-benchmark = named_benchmark(
-    "pacs", data_root=sys.argv[1], scenario="task", train_limit=1000
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sources", nargs="+")
+parser.add_argument("--backbone", default="timm/resnet18.a1_in1k")
+parser.add_argument("--image-size", type=int, default=64)
+parser.add_argument("--train-limit", type=int, default=500)
+args = parser.parse_args()
+
+backbone = Backbone.open(args.backbone)
+benchmark = heterogeneous_benchmark(
+    args.sources,
+    backbone=backbone,  # Images get the backbone's own crop and normalisation.
+    image_size=args.image_size,
+    train_limit=args.train_limit,
+    test_limit=500,
 )
 
 
-def accuracies(pretrained: bool) -> list[float]:
-    """Each task's test accuracy in percent, after the whole stream."""
-    torch.manual_seed(0)
-    net = timm.create_model("resnet18.a1_in1k", pretrained=pretrained)
-    strategy = GRAPAPlus(
-        model=net,
-        optimizer=torch.optim.Adam(net.parameters(), lr=2e-3, fused=True),
-        train_epochs=5,
-        router=False,
-        plugins=[LinearDecayPlugin()],
-        evaluator=EvaluationPlugin(accuracy_metrics(experience=True)),
-    )
-    strategy.train(benchmark.train_stream)
-    return [100 * value for value in strategy.eval(benchmark.test_stream).values()]
+def network() -> torch.nn.Module:
+    return backbone.classifier(benchmark.n_classes, args.image_size)
 
 
-print("| task | random | pretrained | gain |\n| --- | --- | --- | --- |")
-rows = zip(benchmark.info.names, accuracies(False), accuracies(True), strict=True)
-for name, random, pretrained in rows:
-    print(f"| {name} | {random:.1f} | {pretrained:.1f} | {pretrained - random:+.1f} |")
+torch.manual_seed(0)
+net = network()
+strategy = Graft(
+    model=net,
+    optimizer=torch.optim.AdamW(net.parameters()),  # Graft sets its own rates.
+    train_epochs=3,  # An upper limit: held-out samples choose when to stop.
+    train_mb_size=32,
+    evaluator=None,
+)
+strategy.train(benchmark.train_stream)
+print(strategy.model.usage())
+
+strategy.model.save("grafted.safetensors")
+model = IsolatedModel.load("grafted.safetensors", network())
+for task, name in enumerate(benchmark.info.names):
+    dataset = benchmark.test_stream[task].dataset
+    x, y, _ = dataset.collate_fn(list(dataset))
+    with torch.no_grad():
+        accuracy = (model(x, task).argmax(1) == y).float().mean()
+        routed = (model.route(x) == task).float().mean()
+    print(f"{name}: {accuracy:.1%} correct, {routed:.1%} routed to this task")

@@ -48,11 +48,12 @@ class FromZero(Gate):
 
 
 class FrozenBase(AllocationPolicy):
-    """No weight is free: the network's own weights are a base that never changes.
+    """Freezes all of the network's weights before the first task.
 
-    The first task reuses them as any later one does. A task learns through its gate,
-    and through its own head, norms and biases. Its random streams derive from the seed
-    that PyTorch had when the model was wrapped, and not from its place in the stream.
+    Every task, including the first, reuses them as a base that never changes. A task
+    learns through its gate, and through its own head, norms and biases. Its random
+    numbers depend on the seed that PyTorch had when the model was wrapped, and not on
+    its place in the stream.
 
     :param norms: Norms and biases are part of the base too.
     """
@@ -83,7 +84,7 @@ class FixedRate(AllocationPolicy):
 
 
 class LinearDecay(AllocationPolicy):
-    """Equal shares, so that the free capacity falls linearly to nothing.
+    """Gives each of a known number of tasks an equal share of the weights.
 
     :param expected_tasks: The number of tasks. The last takes all that is left.
     """

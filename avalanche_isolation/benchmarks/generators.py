@@ -57,6 +57,18 @@ def heterogeneous_benchmark(
 ) -> Benchmark:
     """Make an Avalanche benchmark with one experience for each source.
 
+    Without a ``backbone``, the pixels of every source are scaled to [-1, 1], because a
+    normalisation for each source would give its task away.
+
+    Images are augmented and normalised a batch at a time, except in concatenated
+    datasets such as a replay buffer. In a loop of your own, give the ``DataLoader``
+    ``collate_fn=dataset.collate_fn`` for the same speed.
+
+    A segmentation mask is cropped and augmented with its image, and resized by nearest
+    neighbour. Borders that a shift uncovers become 255. Segmentation takes no
+    transforms. ``classes``, ``splits`` and the class scenario are for classification
+    only.
+
     :param sources: Each is a known name, the path of an image folder or an ``.npz``
         file, a PyTorch dataset, or a ``(train, test)`` pair of datasets. With a
         ``tokenizer`` or a ``backbone`` for text, each is a CSV, TSV or JSON Lines
@@ -70,6 +82,7 @@ def heterogeneous_benchmark(
         image is resized: by default the backbone's, or else 32.
     :param channels: 3 for colour, the default, or 1 for grey.
     :param train_limit: The most training images from each source, validation included.
+        They keep the proportions of its classes, with at least one of each.
     :param test_limit: The most test images from each source.
     :param seed: Decides every subset, split and order of samples.
     :param validation: The share of the training images that form ``valid_stream``.
@@ -151,6 +164,21 @@ def named_benchmark(
     **options: Any,
 ) -> Benchmark:
     """Make one of the named streams, such as ``"digits"`` or ``"mfkt"``.
+
+    ``avalanche-isolation list`` describes every stream. A stream never replaces a
+    missing dataset with another.
+
+    - ``mfkt``, ``qscf`` and ``mucf`` have a task for each of four datasets. ``mucf`` is
+      a stand-in for ``qscf``. With the suffix ``-r1``, each dataset's classes are cut
+      into five tasks, and with ``-r2`` the same twenty tasks are taken from the
+      datasets in turn. These are our reading of GRAPA's streams C, R1 and R2.
+    - ``domainnet`` has the first ten classes, because the AdaptCL paper does not name
+      its ten. Pass ``classes`` for others.
+    - The MNIST streams have one channel. ``permuted-mnist``, ``rotated-mnist`` and
+      ``split-mnist`` use the customary mean and deviation, 0.1307 and 0.3081.
+    - ``mnist-mild`` rotates each image by its own fixed angle of 0 to 45 degrees.
+      ``rotated-mnist`` turns a whole experience by one angle, and spreads the angles
+      evenly below 180 degrees.
 
     :param n_experiences: The length of ``permuted-mnist``, ``rotated-mnist`` or a
         ``split-`` stream.

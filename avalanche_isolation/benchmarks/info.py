@@ -60,9 +60,11 @@ class BenchmarkInfo:
 
 
 class Benchmark(CLScenario):
-    """An Avalanche benchmark with :class:`BenchmarkInfo` as ``info``.
+    """An Avalanche benchmark with a :class:`BenchmarkInfo` as ``info``.
 
-    ``n_classes`` is the width that one head needs to serve every experience.
+    It has a ``train_stream``, a ``test_stream`` and, if you asked for ``validation``, a
+    ``valid_stream``. ``n_experiences`` is their length, and ``n_classes`` is the width
+    that one head needs to serve every experience.
     """
 
     def __init__(

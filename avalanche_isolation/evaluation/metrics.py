@@ -76,13 +76,26 @@ class _Row:
 class AccuracyMatrix(PluginMetric[Tensor]):
     """The accuracy matrix, with ACC, BWT and FWT, for each evaluated stream.
 
-    Evaluate after each experience. The latest evaluation since an experience began
-    gives its row, so ``eval_every`` works too, and the parts of an online stream
-    count as the experience that they were cut from. Experiences may come in any
-    order, more than once, or from several benchmarks. FWT also needs an evaluation
-    before any training, and is left out where an unseen experience has a new task
-    label or only new classes. Under another objective than classification, its score
-    takes the place of accuracy.
+    Evaluate after each experience. The metric then emits ``ACC``, ``BWT``, ``FWT`` and
+    ``Accuracy_Matrix``, and leaves out any score for which an accuracy was not
+    measured. FWT also needs an evaluation before any training, and is left out where an
+    unseen experience has a new task label or only new classes. Under an objective other
+    than classification, its score takes the place of accuracy. An accuracy is NaN if
+    the outputs were NaN or infinite.
+
+    - The latest evaluation since an experience began gives its row, so ``eval_every``
+      works too. The parts of an online stream share the row of the experience that they
+      were cut from.
+    - Experiences may be trained in any order. One that is trained again gets another
+      row. Its BWT then starts from its last training, and its FWT from its first.
+    - A second benchmark's columns follow the first's. Evaluate both test streams to get
+      ACC.
+    - After ``restore``, the earlier experiences are taken to be the first of the
+      stream, and their rows are empty.
+
+    A test experience belongs to the training experience at the same position of the
+    same benchmark. If the streams name no benchmark, experiences with the same position
+    and task label are paired in the order in which they were first seen.
     """
 
     def __init__(self) -> None:
@@ -193,13 +206,16 @@ def _tasks_and_classes(experience: Any) -> set[tuple[int, int]]:
 
 
 class Capacity(PluginMetric[dict[str, float]]):
-    """What the model uses, after each experience, and its keep ratios, each epoch.
+    """Reports how many weights and bytes the model uses.
 
-    Any model gives ``Used_Params`` and ``Stored_Bytes``. An isolated one adds
-    ``Used_Fraction``, ``Router_Bytes``, ``Keep_Ratio/LAYER``, the chosen
-    ``Pruning_Rate``, and ``Reuse``: the share of older tasks' weights that the
-    task reuses. The last two describe the task that the experience finished, if
-    it finished one. ``Stored_Bytes`` includes a replay buffer.
+    After each experience, any model gives ``Used_Params`` and ``Stored_Bytes``. The
+    latter includes a replay buffer, at one byte for each value of an image.
+
+    An isolated model also gives ``Used_Fraction`` and ``Router_Bytes``. If the
+    experience finished a task, it gives that task's ``Pruning_Rate`` and ``Reuse``,
+    which is the share of older tasks' weights that it reuses. After each epoch it gives
+    ``Keep_Ratio/LAYER``: the share of that layer that the task in training uses, reused
+    weights included.
     """
 
     def __init__(self) -> None:

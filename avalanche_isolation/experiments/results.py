@@ -1,7 +1,15 @@
 """The files of an output folder. Reading them loads no PyTorch.
 
 ``cells/KEY.json`` holds one run's measurements and is never rewritten.
-``studies/NAME.json`` lists the cells of one protocol under that protocol's labels.
+``studies/NAME.json`` lists the cells of one protocol under that protocol's labels. A
+study that is replaced, or run with overriding flags, is kept as ``NAME~HASH``.
+``partial/`` holds the checkpoints and tracebacks of unfinished cells.
+
+``KEY`` hashes the cell's names, options, settings and seed, its data, a pretrained
+model's revision, and the code. It leaves out labels, paths and the device, so protocols
+that share a folder reuse each other's cells, even while both run. A cell that meets
+changed code or data during a study fails, and so never stores a result under the old
+key. Each cell uses one thread, so its numbers do not depend on ``--jobs``.
 """
 
 from __future__ import annotations

@@ -36,10 +36,29 @@ _NO_LABELS: Any = ...
 
 
 class IsolatedModel(MultiTaskModule):
-    """Gives each training experience a subnetwork of ``module``, and keeps it exact.
+    """Wraps a network, and gives each training experience a subnetwork of it.
 
-    A finished subnetwork runs on its own eval-mode copy, whatever this wrapper's mode.
-    ``module`` itself is scratch space for the task in training.
+    The task in training runs on ``module`` itself, through
+    ``torch.func.functional_call``, so no layer is replaced. A finished subnetwork runs
+    on its own copy of ``module`` in evaluation mode, whatever the mode of this wrapper.
+    Subnetworks have ids that count from 0 and are never reused. A model can have had at
+    most 32,767.
+
+    - The matrices of linear, convolutional, recurrent, attention and embedding layers
+      are shared among the tasks. Every other parameter, such as a bare
+      ``nn.Parameter``, and every buffer is private to each task.
+    - The head is whatever decides the width of the output. It may be a linear layer, a
+      cosine classifier or another module, and it includes an auxiliary classifier. In
+      Avalanche's multi-head models, the first head serves every task.
+    - BatchNorm's running statistics restart with each task and after pruning, and are
+      measured again on 16 batches when the task ends.
+    - Finished tasks see a plain attribute of ``module`` as it was before the first
+      task. Keep any state that training changes in a buffer.
+    - A task label that was never trained gets an untrained head, with a warning outside
+      ``strategy.eval``.
+
+    ``.to()``, ``deepcopy`` and ``state_dict`` work as for any module. Converting to a
+    narrower floating-point type rounds the finished tasks too.
 
     :param module: Any network. Its inputs and outputs may be tensors, tuples or dicts.
     :param head: The path of its output layer, such as ``"fc"``, or a list of paths. By
@@ -92,7 +111,7 @@ class IsolatedModel(MultiTaskModule):
         """Adapting changes nothing here, so it is always on."""
 
     def adaptation(self, experience: CLExperience) -> None:
-        """Change nothing: the plugin starts each task, and evaluation starts none."""
+        """Avalanche's hook for growing a model. Here the isolation plugin does that."""
         thread = threading.get_ident()
         labelled = hasattr(experience, "task_labels") and self._nested == thread
         self._will_train = thread if self.training else None
@@ -111,13 +130,16 @@ class IsolatedModel(MultiTaskModule):
         )
 
     def forward(self, x: Inputs, task_labels: Any = _NO_LABELS) -> Any:
-        """Give each sample the main output of its subnetwork, as one tensor.
+        """Run each sample through its subnetwork, and return the outputs as one tensor.
 
-        A label that names one subnetwork selects it. A missing label, or one that
-        several share, is routed among the candidates. Where the router is in doubt
-        among subnetworks of one label, the sample gets log probabilities over all their
-        classes. Logits are indexed by class id.
-        Classes that a subnetwork lacks get -10,000, which also pads a mixed batch.
+        If a sample's task label belongs to one subnetwork, that one answers. If the
+        label is missing, or several subnetworks share it, the router chooses. Where the
+        router cannot decide between subnetworks of one label, they answer together, and
+        the output is log probabilities over all their classes.
+
+        Logits are indexed by class id, and a class that a subnetwork lacks gets
+        -10,000. In a batch that mixes tasks, narrower outputs are padded with -10,000,
+        or with NaN under regression.
 
         :param x: A tensor, or a tuple or dict of tensors.
         :param task_labels: One label, or a tensor with one for each sample. ``None``
@@ -165,12 +187,12 @@ class IsolatedModel(MultiTaskModule):
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """How the benchmark prepared the inputs, if it said."""
+        """How the benchmark prepared the inputs. Give it to ``benchmarks.prepare``."""
         return dict(self.dispatcher.store.preprocessing or {})
 
     @property
     def objective(self) -> Objective:
-        """What the tasks are trained for."""
+        """The model's :class:`~avalanche_isolation.subnets.Objective`."""
         return self.dispatcher.objective
 
     @property
@@ -179,7 +201,7 @@ class IsolatedModel(MultiTaskModule):
 
     @property
     def routes(self) -> bool:
-        """Whether a router chooses among subnetworks when labels do not."""
+        """Whether the model has a router, and so can answer without task labels."""
         return self.dispatcher.router is not None and not self._one_network
 
     def _finished(self, finished: Finished | None = None) -> list[int]:
@@ -194,9 +216,10 @@ class IsolatedModel(MultiTaskModule):
         return self.dispatcher.choose(x, self._finished(finished), finished)[0]
 
     def route_scores(self, x: Inputs) -> Tensor:
-        """The router's log scores, up to a constant, as samples by subnetwork ids.
+        """The router's log scores: a row for each sample, a column for each subnetwork.
 
-        The column of a forgotten subnetwork holds minus infinity.
+        They are defined up to a constant. The column of a forgotten subnetwork holds
+        minus infinity.
         """
         among = self._finished(finished := self.dispatcher.answering)
         scores = self.dispatcher.reader(x, among, finished)[0].read(x).tasks
@@ -230,13 +253,22 @@ class IsolatedModel(MultiTaskModule):
         return {n: o.clone() for n, o in self.dispatcher.store.ledger.owners.items()}
 
     def keep_ratios(self) -> dict[str, float]:
-        """The share of each layer that the task in training sees, or else the last."""
+        """The share of each layer's weights that the task in training uses.
+
+        Between tasks, it is that of the last finished task.
+        """
         if self.dispatcher.active is not None:
             return self.dispatcher.active.keep_ratios()
         return self.dispatcher.store.keep_ratios(self._finished()[-1])
 
     def export(self, task: int | None = None) -> nn.Module:
-        """A plain module that needs neither this package nor Avalanche.
+        """Return a plain module that needs neither this package nor Avalanche.
+
+        The module passes ``torch.export``; give ``strict=False`` where that is not the
+        default. A task's head silences the classes that the task lacks through its
+        bias, or through a forward hook where a bias cannot. The module that routes runs
+        every task on the whole batch, so that no shape depends on the data, and pads
+        the outputs to the widest head.
 
         :param task: A subnetwork id, for a copy of the user's own class that holds
             it alone. Without one, a :class:`torch.fx.GraphModule` that routes, and
@@ -262,10 +294,13 @@ class IsolatedModel(MultiTaskModule):
         return relabel(export_subnetwork(store, task), store.get(task).label)
 
     def forget(self, task: int, *, dry_run: bool = False) -> Released:
-        """Drop a subnetwork and free the weights that no other one uses.
+        """Remove a subnetwork, and free the weights that no other one uses.
 
-        This frees capacity and is no privacy guarantee: weights that later tasks
-        reuse stay, and those tasks were shaped by them.
+        Freed weights are drawn again at their layer's initial scale. Weights that later
+        tasks reuse stay until the last of those tasks is forgotten.
+
+        This is no privacy guarantee. Later tasks were shaped by the forgotten one, and
+        a strategy's records and policies still hold what they learned from it.
 
         :param task: A subnetwork id.
         :param dry_run: Only report what would happen.

@@ -36,30 +36,33 @@ class ReusePolicy(Policy):
     """Decides which frozen weights of older tasks a new task sees."""
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
-        """Boolean masks by layer name; a layer that is left out reuses nothing.
+        """Return a Boolean mask of the weights to reuse, for each layer name.
 
-        It is called before the task trains, unless nothing is frozen yet. ``trial``
-        sees no frozen weight until its ``reuse`` is called.
+        A layer that is left out reuses nothing. This is called before the task trains,
+        unless nothing is frozen yet. ``trial`` uses no frozen weight until you call its
+        ``reuse``.
         """
         raise NotImplementedError
 
 
 class ReuseAll(ReusePolicy):
-    """PackNet's reuse: every frozen weight."""
+    """Reuses every frozen weight, as PackNet does."""
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
         return all_frozen(trial)
 
 
 class ReuseNone(ReusePolicy):
-    """No frozen weight: tasks only divide the network."""
+    """Reuses no frozen weight, so the tasks only divide the network among them."""
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
         return {}
 
 
 class RandomReuse(ReusePolicy):
-    """A control for the vote: a coin decides for each pair of older task and layer.
+    """Reuses each older task's weights in each layer at random.
+
+    It is a control for :class:`GradientVote`.
 
     :param probability: The chance that a pair is reused.
     """

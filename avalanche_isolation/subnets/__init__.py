@@ -1,4 +1,4 @@
-"""The mechanism: what a method, an objective or a kind of task weights is made of."""
+"""The building blocks for your own methods, objectives and task weights."""
 
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer, straight_through

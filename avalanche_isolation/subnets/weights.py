@@ -80,6 +80,9 @@ class TaskWeights:
 
     Defining the class registers it. A file names it by ``kind``, which is the class's
     name unless you write ``class Mine(TaskWeights, kind="my name")``.
+
+    Override :meth:`pack` and :meth:`unpack` to store the change more compactly. Packing
+    must not change what ``compose`` returns.
     """
 
     kind: ClassVar[str]
@@ -111,10 +114,10 @@ class TaskWeights:
 
 @dataclass(frozen=True)
 class Mask(TaskWeights, kind="mask"):
-    """The frozen weights where ``bits`` is 1.
+    """Keeps the frozen weights where ``bits`` is 1, and hides the others.
 
-    It is stored compressed: in about a byte for each hidden weight where those are
-    few, and in a bit a weight at most.
+    The mask is stored compressed. It takes about a byte for each hidden weight where
+    those are few, and never more than one bit for each weight of the layer.
     """
 
     bits: Tensor
@@ -132,7 +135,11 @@ class Mask(TaskWeights, kind="mask"):
 
 @dataclass(frozen=True)
 class LowRank(TaskWeights, kind="low rank"):
-    """The frozen weights plus ``up @ down``: rows by r, and r by all other entries."""
+    """Adds the low-rank product ``up @ down`` to the frozen weights.
+
+    ``up`` has a row for each of the layer's outputs and r columns. ``down`` has r rows,
+    and a column for each weight of one output.
+    """
 
     up: Tensor
     down: Tensor

@@ -5,6 +5,9 @@ from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
 
 
 class GrowBrain(AtFixedRate):
-    """Frozen weights under gates from a hypernetwork, and pruning at ``rate``."""
+    """GrowBrain: a hypernetwork learns how much of each frozen weight a task reuses.
+
+    The options are those of :class:`IsolatedPackNet`.
+    """
 
     _reuse = GeneratedGates

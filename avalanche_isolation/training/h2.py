@@ -5,6 +5,9 @@ from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
 
 
 class H2(AtFixedRate):
-    """Helpful or Harmful: reuse by a Fisher vote, prune at ``rate``."""
+    """Helpful or Harmful: a task reuses frozen weights of high Fisher information.
+
+    The options are those of :class:`IsolatedPackNet`.
+    """
 
     _reuse = FisherVote

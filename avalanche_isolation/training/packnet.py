@@ -5,6 +5,10 @@ from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
 
 
 class IsolatedPackNet(AtFixedRate):
-    """PackNet with private norms, biases and heads: reuse all, prune at ``rate``."""
+    """PackNet in which each task has its own norms, biases and head.
+
+    A task reuses every frozen weight, and prunes the share ``rate`` of the free ones.
+    The last ``post_prune_epochs`` of ``train_epochs`` follow the pruning.
+    """
 
     _reuse = ReuseAll

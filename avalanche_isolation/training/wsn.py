@@ -12,7 +12,9 @@ from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 
 class WSN(IsolatingStrategy):
-    """Winning subnetworks: each layer's top-scored weights, frozen or free.
+    """Winning Subnetworks: a task learns a score for each weight, and uses the best.
+
+    It may choose frozen weights as well as free ones, but trains only the free ones.
 
     :param rate: The share of each layer that a task does not use.
     """

@@ -2,6 +2,8 @@
 
 None of them uses ``pyplot`` or changes matplotlib's settings, and names are drawn
 as plain text.
+
+Figures are at most 6.8 inches wide, with 8-point text. Accuracies are in percent.
 """
 
 from avalanche_isolation.evaluation.plots.accuracy import (

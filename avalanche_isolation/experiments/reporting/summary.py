@@ -50,7 +50,11 @@ def _edge_warnings(group: Group) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Summary:
-    """The runs of one stream, model and method; ``summary["acc"]`` is a spread.
+    """The runs of one stream, model and method.
+
+    ``summary["acc"]`` gives that measure's mean and its sample standard deviation over
+    the seeds, which is ``None`` for a single seed. Any number in a ``Result`` can be
+    read in this way.
 
     :param results: The results by seed.
     """
@@ -83,7 +87,8 @@ class Summary:
 class Difference:
     """One method's accuracy minus the reference's, seed by seed.
 
-    :param interval: The 95% Student's t interval of the mean; it needs two seeds.
+    :param interval: The 95% Student's t interval of the mean. It needs two seeds, and
+        is not corrected for comparing many methods.
     """
 
     summary: Summary

@@ -35,6 +35,10 @@ class Gate(nn.Module):
     Every method has a default that does nothing. A gate with parameters sets
     ``optimizer``; the user's optimizer never holds them.
 
+    Freezing a task must not change what it computes, other than by pruning. So it is an
+    error if :meth:`forward` makes a change that :meth:`settle` does not write. A soft
+    mask may become a hard one only if some epochs follow the pruning.
+
     :ivar lr_factor: If set, ``optimizer`` gets this multiple of the user's learning
         rate at every step.
     :ivar done: Set it to end the task's training before the next epoch.
@@ -50,10 +54,11 @@ class Gate(nn.Module):
     def forward(
         self, layer: Layer, reused: Tensor, keep: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Mask the two terms of ``reused + parameter * keep``, by multiplying.
+        """Return a layer's ``reused`` and ``keep``, each multiplied by your own mask.
 
-        :meth:`settle` must write the masks. Anything other than a mask belongs in
-        :meth:`task_weights`.
+        It is called in every forward pass, and the layer then computes with ``reused +
+        parameter * keep``. ``keep`` starts as ``uint8``. :meth:`settle` must later
+        write the same masks. Any other change belongs in :meth:`task_weights`.
         """
         return reused, keep
 
@@ -83,4 +88,7 @@ class Gate(nn.Module):
         """Called after each epoch before pruning."""
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
-        """Write the masks with ``set_reuse`` and ``set_keep``. The gate then goes."""
+        """Called once before pruning, after which the gate is dropped.
+
+        Write the final masks here, with each layer's ``set_reuse`` and ``set_keep``.
+        """

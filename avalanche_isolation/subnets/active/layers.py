@@ -32,12 +32,19 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(value: Tensor, latent: Tensor) -> Tensor:
-    """``value``, with its gradient also going to ``latent`` unchanged."""
+    """Return ``value``, and in the backward pass give its gradient to ``latent`` too.
+
+    This is the straight-through estimator, with which scores learn a hard mask.
+    """
     return _StraightThrough.apply(value, latent)
 
 
 class Layer:
-    """A shared tensor in training: its weight is ``reused + parameter * gate``.
+    """One shared weight tensor, as the task in training sees it.
+
+    The layer computes with ``reused + parameter * keep``: the frozen entries that the
+    task reuses, plus the free entries that it trains. The *ledger* is the model's
+    record of each entry's value and owner.
 
     :ivar name: The parameter's name in the user's module.
     :ivar kind: The class of the module that computes with it, such as ``nn.Linear``.
@@ -80,7 +87,7 @@ class Layer:
     def set_reuse(
         self, mask: Tensor, factors: tuple[Tensor, Tensor] | None = None
     ) -> None:
-        r"""Show the task the frozen entries under ``mask``.
+        r"""Let the task reuse the frozen entries where ``mask`` is true.
 
         :param factors: Matrices U (rows by r) and V (r by the rest) that scale those
             entries by :math:`\sigma(UV)`. They are stored with the task.
@@ -93,7 +100,7 @@ class Layer:
         )
 
     def set_changes(self, changes: Sequence[Change]) -> None:
-        """Fix the task weights that act on the entries that the task reuses."""
+        """Set the final task weights, which change the entries that the task reuses."""
         self.changes = tuple(changes)
         self._reused: Tensor | None = None
         if not (self.reuses or changes):
@@ -112,7 +119,7 @@ class Layer:
         self._reused = reused
 
     def set_keep(self, mask: Tensor) -> None:
-        """Let the task train, and in the end own, the free entries under ``mask``."""
+        """Let the task train and own the free entries where ``mask`` is true."""
         self.keep = (self.free & mask) | self.private
         self.keeps_all, self.keeps_none = self.private, False
         self.gate = self.keep.view(torch.uint8)  # Numbers, in no memory of their own.

@@ -18,11 +18,11 @@ class Policy:
     holds_out = False
 
     def gate(self, trial: Trial) -> Gate | None:
-        """Build what acts while the task trains, if anything does."""
+        """Return a :class:`Gate` that acts while the task trains, or ``None``."""
         return None
 
     def finish(self, trial: Trial) -> None:
-        """Look at the task after its last step, to remember something for later."""
+        """Called after the task's last step. Remember here what later tasks need."""
 
     def state_dict(self) -> dict[str, Any]:
         """What the policy carries from task to task, as plain data and tensors.
@@ -33,4 +33,4 @@ class Policy:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up what :meth:`state_dict` gave."""
+        """Restore the state that :meth:`state_dict` returned."""

@@ -23,11 +23,14 @@ from avalanche_isolation.subnets.store.copies import shared_weights
 
 
 class Trial:
-    """A task as it stands, for a policy to fit, score and take gradients of.
+    """A view of the task in training, which a policy can prune, train and score.
 
-    Nothing done to a trial reaches the task: the first method that changes something
-    makes a copy. Only :attr:`head` and :attr:`head_parameters` are the task's own. It
-    uses the user's optimizer, criterion and transforms, and never sees test data.
+    Nothing done to a trial affects the task, because the first method that changes
+    something makes a copy. Only :attr:`head` and :attr:`head_parameters` belong to the
+    task itself. A trial uses the user's optimizer, criterion and transforms, and never
+    sees test data.
+
+    The methods that read held-out samples need ``holds_out = True`` on the policy.
 
     :ivar record: The task's record, to which a policy may add votes and probes.
     """
@@ -55,7 +58,7 @@ class Trial:
 
     @property
     def objective(self) -> Objective:
-        """What the task is trained for."""
+        """The model's :class:`Objective`."""
         return self._setup.objective
 
     @property
@@ -114,7 +117,7 @@ class Trial:
 
     @property
     def has_usual_criterion(self) -> bool:
-        """Whether the loss is the objective's own, without weights for the classes."""
+        """Whether the loss is the objective's default, without class weights."""
         given, usual = self._setup.criterion, self.objective.criterion()
         return type(given) is type(usual) and not tensors_in(
             getattr(given, "_buffers", {})
@@ -136,12 +139,12 @@ class Trial:
         return self._task
 
     def copy(self) -> Trial:
-        """Another trial that starts where this one stands."""
+        """Return an independent trial with the same weights and masks."""
         self._owns_task = False
         return Trial(self._task, self._setup)
 
     def reuse(self, masks: Mapping[str, Tensor]) -> None:
-        """Show the frozen weights under ``masks``, by layer name."""
+        """Reuse the frozen weights where ``masks``, keyed by layer name, are true."""
         for name, mask in masks.items():
             self._own().layers[name].set_reuse(mask)
 

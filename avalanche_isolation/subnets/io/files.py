@@ -3,6 +3,14 @@
 The header holds ``format``, ``version``, ``tree`` and ``checksum``. In the tree a
 tensor is ``{"$tensor": key}``, a tuple ``{"$tuple": [...]}``, and a mapping with keys
 that are not text ``{"$items": [[key, value], ...]}``. Nothing is unpickled.
+
+The checksum is a CRC-32 of the tree and the tensors. A model's tree has the entries
+``model``, ``router``, ``objective`` and ``usage``, and ``run`` if a strategy wrote it.
+A baseline's tree has ``baseline`` instead.
+
+``model`` holds the shared weights and the initial private tensors. For each subnetwork
+it holds a mask of one bit for each weight, its task weights, its private tensors and
+its route. A weight's owner is the first subnetwork whose mask includes it.
 """
 
 from __future__ import annotations

@@ -22,6 +22,10 @@ class Objective:
     An ``output`` is the network's main output, with a row for each sample and the
     head's outputs along dimension 1.
 
+    The head keeps its width unless you override :meth:`outputs`. Override
+    :meth:`targets` to check or convert targets, and :meth:`meter` if the score is not a
+    mean over samples.
+
     :cvar metric: The name of the score, for tables.
     :cvar padding: What fills a mixed batch where a task has fewer outputs.
     """
@@ -71,7 +75,7 @@ class Objective:
     def narrow(
         self, criterion: Any, output: Any, y: Tensor, outputs: tuple[int, ...]
     ) -> tuple[Any, Any, Tensor]:
-        """Fit a criterion, the network's whole output and targets to a task."""
+        """Restrict a criterion, an output and its targets to one task's classes."""
         return criterion, output, y
 
     def loss(

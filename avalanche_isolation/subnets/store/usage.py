@@ -16,7 +16,7 @@ from avalanche_isolation.subnets.weights import pack_bits, unpack_bits
 
 @dataclass(frozen=True)
 class TaskUsage:
-    """The numbers that one subnetwork owns, reuses and holds privately."""
+    """How many weights one subnetwork owns, reuses and holds privately."""
 
     subnetwork: int
     label: int

@@ -1,4 +1,10 @@
-"""The baselines that do not use the isolation core, set up to be compared fairly."""
+"""The baselines that do not use the isolation core, set up to be compared fairly.
+
+Each takes an unedited network and Avalanche's usual arguments. Like the isolation
+strategies, they take ``head``, ``objective``, ``precision``, ``accumulate`` and
+``channels_last``. Between experiences, ``save(path)`` writes a run, and
+``restore(path)`` continues it in a new strategy that was built with the same arguments.
+"""
 
 from avalanche_isolation.training.baselines.ewc import FairEWC
 from avalanche_isolation.training.baselines.fine_tuning import FineTuning

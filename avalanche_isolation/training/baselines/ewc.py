@@ -42,6 +42,10 @@ class _Plugin(EWCPlugin):
 class FairEWC(FineTuning):
     """:class:`FineTuning` with Avalanche's EWC, one penalty for each experience.
 
+    All tasks share BatchNorm's running statistics, which no penalty protects. The
+    Fisher estimate runs in evaluation mode, where cuDNN's recurrent layers have no
+    backward pass, so cuDNN is switched off for it in a network that has such layers.
+
     :param ewc_lambda: The weight of the penalty. Avalanche squares the gradients
         of whole batches, so a good value grows with the batch size.
     """

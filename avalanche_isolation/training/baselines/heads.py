@@ -32,7 +32,10 @@ class _Parts(nn.Module):
 
 
 class TaskHeads(PerTask):
-    """One shared body and a head for each task label.
+    """Gives a network a head for each task label, for any Avalanche strategy.
+
+    A batch that mixes tasks is padded with -10,000. Avalanche's ``MultiHeadClassifier``
+    pads with 0, which can beat a task's own logits.
 
     :param network: Its head is taken out, and the rest becomes the body. A task's head
         goes into that place for the length of a forward pass.

@@ -20,7 +20,12 @@ class _Means(Statistics):
 
 
 class NearestMean(OnFrozenFeatures):
-    """Answers with the class whose mean features have the highest cosine."""
+    """Classifies a frozen network's features by the nearest class mean, in cosine.
+
+    All experiences share one label space, so the network's head must have an output for
+    every class of the stream. ``adapt=True`` first fine-tunes the network on the first
+    experience. The same holds for :class:`StreamingLDA` and :class:`RanPAC`.
+    """
 
     def _statistics(self, width: int, classes: int) -> Statistics:
         return _Means(width, classes)

@@ -131,6 +131,11 @@ class FairPackNet(Baseline):
     freeze after the first experience. It is told the experience of every test
     sample: ``strategy.model(x, i)`` runs that of experience ``i``.
 
+    Linear and convolutional layers are packed, unless their weights are tied or frozen.
+    Any other layer freezes after the first experience. The stored size counts a byte
+    for each weight's owner, as Avalanche keeps it. Weight decay is refused, because it
+    would move the weights of finished tasks.
+
     :param expected_tasks: The number of experiences. Each gets an equal share: the
         rates for four are 3/4, 2/3, 1/2 and 0.
     :param rate: Prune this share of the free weights every time instead.

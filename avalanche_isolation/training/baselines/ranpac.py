@@ -60,11 +60,13 @@ class _RandomRidge(Statistics):
 
 
 class RanPAC(OnFrozenFeatures):
-    """Adapts the network to the first experience, freezes it, and expands its features.
+    """RanPAC: ridge regression on a random expansion of a frozen network's features.
 
-    The adaptation fine-tunes whatever is trainable, where the paper trains adapters.
+    The network is first fine-tuned on the first experience, unless ``adapt=False``.
+    This trains whatever is trainable, where the paper trains adapters.
 
-    :param expansion: The number of random ReLU features. It stores their square.
+    :param expansion: The number of random ReLU features. The model stores a square
+        matrix of that size.
     """
 
     def __init__(self, *, expansion: int = 10_000, adapt: bool = True, **options: Any):

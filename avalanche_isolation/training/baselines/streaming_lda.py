@@ -37,7 +37,10 @@ class _Gaussians(Statistics):
 
 
 class StreamingLDA(OnFrozenFeatures):
-    """A mean for each class and one covariance, on a frozen network's features.
+    """Linear discriminant analysis on a frozen network's features.
+
+    It keeps a mean for each class and one covariance, and updates them with each
+    experience.
 
     :param shrinkage: The share of the mean variance that is added to each variance.
     """

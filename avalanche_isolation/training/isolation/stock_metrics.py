@@ -1,6 +1,39 @@
 """Making Avalanche's own metrics right for an isolated model, or refusing them.
 
 Only the metric objects of one strategy are changed, and no class of Avalanche's.
+
+- Accuracy, class accuracy, AMCA and label counts are unchanged. A stream without task
+  labels counts as task 0.
+- In the loss, a sample whose subnetwork lacks its class counts as 9.21, which is the
+  cross-entropy at a probability of 1 in 10,000.
+- Top-k accuracy, cumulative accuracy and confusion matrices work on heads of any width.
+  A class that the subnetwork lacks is a miss, and tasks that share a class id share its
+  row. Mean scores leave such samples out.
+- Forgetting and backward transfer are NaN if an experience was not evaluated before the
+  next was trained.
+- Forward transfer is refused unless ``eval_every`` is 0 or more. Under a new task label
+  it measures an untrained head.
+- ``accuracy_matrix_metrics`` has a row for each call of ``train``, so an evaluation
+  before the first is refused. Our ``AccuracyMatrix`` has neither limit.
+- MAC counts the subnetwork that answers a batch's first sample, with its pruned weights
+  and without the router.
+- ``WeightCheckpoint`` holds a pickle of the whole ``IsolatedModel``.
+- Time and memory metrics are unchanged. An epoch's figure leaves out votes and
+  searches.
+- Detection metrics are refused. So are sample images, unless each sample is an image, a
+  class and a task label.
+
+Under regression, multi-label and segmentation, every metric that needs a class for each
+sample is refused, and the default evaluator reports ``R2``, ``F1`` or ``mIoU``. A
+stream's score is then the mean over its experiences, weighted by their samples.
+
+``strategy.save`` stores what these metrics remember of earlier experiences. If a loaded
+model comes without that history, you get a warning, values that need it are NaN, and
+AMCA starts again.
+
+Baselines get the same default evaluator and the same refusals under those three
+objectives. Otherwise their metrics are Avalanche's own, and their files hold no history
+of them.
 """
 
 from __future__ import annotations

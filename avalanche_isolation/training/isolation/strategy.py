@@ -89,7 +89,20 @@ class _WithAuxiliaryOutputs(nn.Module):
 
 
 class IsolatingStrategy(WholeBatches):
-    """A ``SupervisedTemplate`` over one isolation plugin.
+    """The base of every isolation strategy: Avalanche's training loop and one plugin.
+
+    The arguments below are those of all isolation strategies. Others, such as
+    ``train_epochs``, ``device`` and ``evaluator``, are Avalanche's.
+
+    - ``train`` and ``eval`` pass a ``DataLoader``'s arguments on, including
+      ``collate_fn`` and ``sampler``. Avalanche's own strategies ignore those two, so
+      the plugin refuses them there.
+    - Under ``eval_every``, the task in training answers for its own experience.
+    - If the criterion has a ``weight`` for each class, it is cut to the task's classes.
+    - Votes and searches run no plugins. If the criterion needs a plugin's targets, as
+      with MixUp, they use the objective's default loss.
+    - ``EarlyStoppingPlugin`` watches a per-experience metric only for the task in
+      training.
 
     :param isolation: The method's :class:`IsolationPlugin`, or what builds it.
     :param model: A plain network, which is wrapped, or an ``IsolatedModel``.
@@ -279,9 +292,11 @@ class IsolatingStrategy(WholeBatches):
         )
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Continue from a file of :meth:`save`, in a strategy built alike.
+        """Continue from a file of :meth:`save`.
 
-        ``clock.train_exp_counter`` then gives the next experience.
+        Build this strategy with the options of the saved one. Only the kinds of its
+        policies, optimizer and schedulers are checked. ``clock.train_exp_counter`` then
+        gives the index of the next experience.
 
         :raises IsolationError: If the file does not fit. Nothing has then changed.
         """
