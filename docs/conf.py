@@ -17,7 +17,6 @@ extensions = [
     "sphinx.ext.viewcode",
 ]
 myst_heading_anchors = 4
-suppress_warnings = ["toc.empty_glob"]
 autodoc_default_options = {"members": True, "member-order": "bysource"}
 autodoc_inherit_docstrings = False
 autodoc_typehints = "description"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.benchmarks.tiny_models import timm_model
 from tests.core.test_distributed import torchrun
 from tests.experiments.helpers import command, rows
 
@@ -16,8 +17,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    def run(name):
-        monkeypatch.setattr(sys, "argv", [name])
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -32,6 +33,15 @@ def percent(label, text):
 def test_own_images(run):
     out = run("own_images.py")
     assert percent("value", out) > 80 and percent("parity", out) > 80
+
+
+def test_pretrained(run, tmp_path):
+    backbone = timm_model(tmp_path / "backbone")
+    flags = f"--backbone={backbone}", "--image-size=16", "--train-limit=200"
+    out = run("pretrained.py", "digits", "digits_orientation", *flags)
+    assert percent("digits", out) > 20  # Twice chance, from six random features.
+    routed = re.findall(r"([\d.]+)% routed", out)
+    assert len(routed) == 2 and min(map(float, routed)) > 90
 
 
 def test_domains(run):
