@@ -122,10 +122,11 @@ class RandomSearch(_Search):
 
 
 class Bisection(_Search):
-    """Halves the range six times for the highest rate that keeps the accuracy.
+    """Searches by bisection, in six steps, for the highest rate that keeps the score.
 
-    :param min_retention: The share of the base's held-out accuracy to keep. There is
-        no reward to hold the rate back, so the default is far above the A2C search's.
+    :param min_retention: The share of the held-out score before pruning that must be
+        kept. Only this limits the rate, so its default is far above that of
+        :class:`A2CSearch`.
     """
 
     def __init__(self, *, min_retention: float = 0.95):

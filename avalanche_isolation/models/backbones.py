@@ -39,13 +39,13 @@ class Backbone:
     :param library: ``"timm"`` or ``"transformers"``.
     :param modality: ``"image"`` or ``"text"``.
     :param revision: A published model's commit, or the SHA-256 of a folder's files.
-    :param local: It is a folder.
+    :param local: Whether it is a local folder.
     :param image_size: The height and width of its inputs.
     :param mean: What it subtracts from each channel of pixels in [0, 1].
     :param std: What it then divides each channel by.
     :param resize: Its interpolation, such as ``"bicubic"``.
-    :param crop: It takes the centre of an image. Otherwise the image is stretched.
-    :param crop_fraction: The share of each side that is kept, before that.
+    :param crop: Whether it takes the centre of an image, or else stretches the image.
+    :param crop_fraction: The share of each side that is kept before resizing.
     """
 
     name: str
@@ -110,7 +110,10 @@ class Backbone:
             return build(self, int(num_classes), size).float()
 
     def tokenizer(self) -> Any:
-        """Load a text model's tokenizer. One that cannot pad pads with its end mark."""
+        """Load a text model's tokenizer.
+
+        If it has no padding token, it pads with its end-of-text token.
+        """
         if self.modality != "text":
             reason = "it is a model for images, and has no tokenizer"
             raise refusal(self.name, reason, "give a model for text")

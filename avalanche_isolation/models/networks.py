@@ -33,7 +33,9 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 class LightCNN(nn.Module):
-    """Three conv-BN-pool blocks of w, 2w and 4w channels, then 8w units.
+    """A small CNN: three blocks of convolution, BatchNorm and pooling.
+
+    The blocks have w, 2w and 4w channels, and a hidden layer of 8w units follows.
 
     :param width: The number of channels w of the first block.
     """

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Vote:
-    """Whether a task reuses what an older subnetwork owns in one layer.
+    """GRAPA's decision whether a task reuses an older task's weights in one layer.
 
     :param cosines: The agreement of their gradients in each epoch of the vote.
     """
@@ -33,7 +33,7 @@ class Probe:
 
 @dataclass
 class TaskRecord:
-    """The decisions behind one subnetwork. It prints as readable text.
+    """What the policies decided for one subnetwork. It prints as readable text.
 
     :param rate: The share of the free weights that the task gave back.
     :param base_accuracy: The held-out score before pruning, if a search measured it.

@@ -148,9 +148,14 @@ def check_strategy(
 ) -> None:
     """Check that a strategy keeps the promises of the manual, in two short runs.
 
-    Each task is learned and stays bit-identical, a prediction does not depend on its
-    batch, evaluation and test data change nothing, an interruption loses nothing, equal
-    seeds give equal results, and saving, restoring, exporting and forgetting are exact.
+    It checks that:
+
+    - each task is learned, and its outputs then stay bit-identical;
+    - a prediction does not depend on its batch;
+    - evaluation and test data change nothing;
+    - an interruption loses nothing;
+    - equal seeds give equal results;
+    - saving, restoring, exporting and forgetting are exact.
 
     :param method: Builds the strategy from ``model``, ``optimizer``, ``plugins``,
         ``evaluator`` and ``eval_every``. Give the class, or a ``partial`` of it.

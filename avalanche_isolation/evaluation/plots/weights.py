@@ -107,7 +107,9 @@ def _draw_layers(axes: Axes, start: int, shares: np.ndarray, marked: bool) -> No
 def plot_ownership(
     ownership: Mapping[str, Any], names: Sequence[str] | None = None
 ) -> Figure:
-    """Draw each weight in the colour of its owner: a row an output, a column an input.
+    """Draw each layer's weight matrix, with every weight in its owner's colour.
+
+    Rows are the layer's outputs, and columns are its inputs.
 
     :param ownership: Some or all layers of ``model.ownership()``.
     :param names: The experiences' names.

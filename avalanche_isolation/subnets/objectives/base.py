@@ -42,7 +42,10 @@ class Objective:
         raise NotImplementedError
 
     def meter(self) -> Meter:
-        """A fresh meter of the score over many batches: by default, their mean."""
+        """Return a new accumulator of the score over many batches.
+
+        The default takes the mean over samples.
+        """
 
         def tally(output: Tensor, y: Tensor) -> Tensor:
             score = torch.as_tensor(self.score(output, y)).float()
@@ -69,7 +72,7 @@ class Objective:
         return None
 
     def classes(self, y: Tensor) -> Tensor | None:
-        """One class id for each sample, if there is such a thing."""
+        """One class id for each sample, or ``None`` if samples have no single class."""
         return None
 
     def narrow(

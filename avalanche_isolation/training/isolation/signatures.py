@@ -33,7 +33,11 @@ class LoopOptions(TypedDict, total=False):
 
 
 class StrategyOptions(LoopOptions, total=False):
-    """The arguments of :class:`IsolatingStrategy`, for ``**options: Unpack[...]``."""
+    """The arguments of :class:`IsolatingStrategy`, for type annotations.
+
+    Annotate your strategy's ``**options`` as ``Unpack[StrategyOptions]``, and editors
+    will show the inherited arguments.
+    """
 
     model: Required[nn.Module]
     optimizer: Required[Optimizer]

@@ -198,7 +198,7 @@ class IsolatingStrategy(WholeBatches):
 
     @property
     def records(self) -> list[TaskRecord]:
-        """The votes, probes and rate of each finished experience."""
+        """A :class:`~avalanche_isolation.subnets.TaskRecord` for each finished task."""
         return self._isolation.records
 
     @property
