@@ -155,11 +155,12 @@ class _GraftGate(Gate):
 
 
 class Grafting(ReuseAll):
-    """Starts the head from a closed-form fit, and learns which weights to hide.
+    """Fits the head by ridge regression, and then learns which weights to hide.
 
     A weight's score adds up the evidence that the loss would fall without it, and the
-    highest scores are hidden. The more samples the closed form gets wrong, the more a
-    task may hide. Held-out samples choose the epoch, which may be none at all.
+    weights with the highest scores are hidden. The more samples the fitted head gets
+    wrong, the more weights a task may hide. Held-out samples choose the best epoch, and
+    if none improves on the fitted head, no weight is hidden.
 
     :param budget: The share of the weights that the hardest task may hide.
     """

@@ -27,8 +27,9 @@ class Graft(IsolatingStrategy):
     on its own data and on the seed, so the order of the tasks changes nothing.
 
     Graft sets its own learning rates and does not step ``optimizer``. ``train_epochs``
-    is an upper limit: a tenth of the samples is held out to choose the epoch, and a
-    task that a closed-form head solves is not trained at all.
+    is an upper limit, because a tenth of the samples is held out to choose the best
+    epoch. The head is first fitted by ridge regression, and a task that this already
+    solves is not trained at all.
 
     :param budget: The share of the weights that the hardest task may hide. Each costs
         about a byte. With 0, a task is only a closed-form head.

@@ -49,10 +49,13 @@ class GRAPAPlugin(IsolationPlugin):
 
 
 class GRAPA(IsolatingStrategy):
-    r"""Reuse by a gradient-consistency vote, and allocation by an A2C search.
+    r"""Each task reuses older weights by a gradient vote, and searches for its size.
 
-    A probe at rate :math:`\rho` that keeps the share :math:`\delta` of the base's
-    held-out score earns :math:`\delta^\alpha \rho^\beta`, or -1 below 0.6.
+    In each layer, a new task reuses an older task's weights if the two tasks' gradients
+    mostly agree. After training, a reinforcement-learning agent (A2C) tries several
+    pruning rates. A rate :math:`\rho` that keeps the share :math:`\delta` of the
+    held-out score earns the reward :math:`\delta^\alpha \rho^\beta`, or -1 if
+    :math:`\delta` is below 0.6.
 
     :param reuse: A policy in place of the vote.
     :param allocation: A policy in place of the search.

@@ -39,10 +39,10 @@ class GRAPAPlusPlugin(IsolationPlugin):
 
 
 class GRAPAPlus(IsolatingStrategy):
-    """Learned reuse, and gradual pruning to a size that fits each task.
+    """Each task learns which frozen weights to reuse, and is pruned while it trains.
 
-    It takes no gradient step outside the strategy's own. When nothing is free, a task
-    learns by reuse alone, with a warning.
+    Both decisions are made during ordinary training, so they cost no extra gradient
+    steps. When no weight is free, a task learns by reuse alone, with a warning.
 
     :param budget: The share of the shared weights that all tasks together may own.
         Private copies of tiny layers count against it.

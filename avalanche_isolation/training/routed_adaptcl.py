@@ -22,9 +22,10 @@ class RoutedAdaptCLPlugin(IsolationPlugin):
 
 
 class RoutedAdaptCL(IsolatingStrategy):
-    """AdaptCL's learned sparsity, with a view, norms, biases and a head per domain.
+    """AdaptCL's learned pruning, with a separate subnetwork for each domain.
 
-    The model's router chooses the view, so no task label is needed and no view changes.
+    Each domain also has its own norms, biases and head. The model's router chooses the
+    subnetwork, so no task label is needed, and a finished subnetwork never changes.
 
     :param alpha: The weight of the sparsity loss. ``"auto"`` pushes just so that domain
         ``i`` keeps about ``1 / (i + 3)`` of the free weights.
