@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -17,6 +18,9 @@ from numpy.random import RandomState
 
 from .._errors import Problem, check_count, check_number, raise_any, refusal
 from .options import check_range
+
+# What a model with a head for each task label reads of an experience.
+_OF_A_TASK = ("task_labels", "classes_in_this_experience")
 
 
 def online_stream(
@@ -139,6 +143,7 @@ class OnlineStream(SequenceCLStream):
     :ivar visits: The position of each visit's experience.
     :ivar boundaries: The number of samples before each visit but the first.
     :ivar starts: The number of samples before each small experience, and of all.
+    :ivar firsts: The first small experience of each visit, and the number of all.
 
     A slice keeps those of the whole stream.
     """
@@ -157,7 +162,8 @@ class OnlineStream(SequenceCLStream):
         self.visits, self.boundaries, self.starts = visits, boundaries, starts
         self._experiences, self._samples, self._told = experiences, samples, told
         self._offsets = np.cumsum([0, *(len(e.dataset) for e in experiences)])
-        self._firsts = np.searchsorted(starts, [0, *boundaries, starts[-1]])
+        self.firsts = [bisect_left(starts, at) for at in (0, *boundaries, starts[-1])]
+        self._labelled = len(set(map(_labels, experiences))) > 1
 
     @cached_property
     def _joined(self) -> Any:
@@ -173,13 +179,17 @@ class OnlineStream(SequenceCLStream):
             dataset = self._experiences[origins[0]].dataset.subset(rows.tolist())
         else:
             dataset = self._joined.subset((self._offsets[origins] + rows).tolist())
-        visit = int(self._firsts.searchsorted(index, "right")) - 1
-        first, following = self._firsts[visit : visit + 2].tolist()
-        return OnlineCLExperience(
+        visit = bisect_right(self.firsts, index) - 1
+        first, following = self.firsts[visit : visit + 2]
+        part = OnlineCLExperience(
             dataset=dataset,
-            origin_experience=self._experiences[self.visits[visit]],
+            origin_experience=(origin := self._experiences[self.visits[visit]]),
             is_first_subexp=index == first,
             is_last_subexp=index + 1 == following,
             sub_stream_length=following - first,
             access_task_boundaries=self._told,
         )
+        for name in _OF_A_TASK if self._labelled else ():
+            if hasattr(origin, name):
+                setattr(part, name, getattr(origin, name))
+        return part

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,13 +72,15 @@ class History:
         self.owners: dict[int, Place] = {}
         self._starts: list[int] = []
         self._met: dict[Place, int] = {}
+        # The parts of each experience that an online stream gave each subnetwork.
+        self._parts: dict[int, Counter[Place]] = defaultdict(Counter)
         self._watched = False
 
     def update(self, strategy: SupervisedTemplate) -> None:
         """Note new subnetworks, and what was trained before the metric could watch."""
         labels = getattr(strategy.model, "subnetworks", {})
         if self._watched:
-            self.owners = {i: self.owners.get(i, self.visits[-1]) for i in labels}
+            self.owners = {i: self.owners.get(i) or self._owner(i) for i in labels}
             return
         count = max(strategy.clock.train_exp_counter, max(labels, default=-1) + 1)
         self.visits = [
@@ -87,6 +89,11 @@ class History:
         ]
         self.owners = {i: self.visits[i] for i in labels}
         self._starts = [-1] * count
+
+    def _owner(self, subnetwork: int) -> Place:
+        """A detected boundary comes late, so a task may end in the next experience."""
+        parts = self._parts.pop(subnetwork, None)
+        return parts.most_common(1)[0][0] if parts else self.visits[-1]
 
     def begin(self, strategy: SupervisedTemplate) -> int:
         """Note that training starts, and return how many earlier visits still hold."""
@@ -104,6 +111,9 @@ class History:
         if self.visits[-1:] != [place]:
             self.visits.append(place)
             self._starts.append(now)
+        dispatcher = getattr(strategy.model, "dispatcher", None)
+        if dispatcher is not None and dispatcher.preview is not None:
+            self._parts[dispatcher.store.next_id][place] += 1
         self._watched = True
         return kept
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import csv
 import os
 from collections import Counter, defaultdict
@@ -24,6 +25,7 @@ from avalanche_isolation.evaluation import plots, scores
 from avalanche_isolation.evaluation.history import History, Place, whole
 from avalanche_isolation.evaluation.size import strategy_size
 from avalanche_isolation.evaluation.tally import Tally, objective_of
+from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.models import IsolatedModel
 
 __all__ = ["AccuracyMatrix", "Capacity", "MetricsCSVLogger", "RoutingAccuracy"]
@@ -85,7 +87,7 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
     - The latest evaluation since an experience began gives its row, so ``eval_every``
       works too. The parts of an online stream share the row of the experience that they
-      were cut from.
+      were cut from, and :meth:`timeline` keeps every evaluation.
     - Experiences may be trained in any order. One that is trained again gets another
       row. Its BWT then starts from its last training, and its FWT from its first.
     - A second benchmark's columns follow the first's. Evaluate both test streams to get
@@ -108,6 +110,11 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         # By stream, and by the number of visits that had begun.
         self._rows: dict[str, dict[int, _Row]] = defaultdict(dict)
         self._trained: set[tuple[int, int]] = set()
+        # By stream, and by the number of samples that had been seen.
+        self._points: dict[str, dict[int, _Row]] = defaultdict(dict)
+        self._seen, self._starts = 0, list[int]()
+        self._detected: list[int] = []
+        self._changes = 0
 
     def result(self, stream: str = "test") -> Tensor:
         """Return the matrix, with NaN where nothing was measured.
@@ -123,8 +130,34 @@ class AccuracyMatrix(PluginMetric[Tensor]):
                 matrix[index, columns[place]] = accuracy
         return torch.from_numpy(matrix)
 
+    def timeline(self, stream: str = "test") -> Timeline:
+        """Return every evaluation by the samples seen, with the stream's boundaries.
+
+        It is in percent, for ``plots.plot_timelines``. Samples count from when this
+        metric began to watch, and a true boundary is where a visit's first part began.
+        """
+        points = self._points[stream]
+        columns = self._history.numbered(p for r in points.values() for p in r.accuracies)
+        rows: list[list[float | None]] = []
+        for row in points.values():
+            rows.append([None] * (max(columns.values()) + 1))
+            for place in row.accuracies.keys() - row.guessed:
+                rows[-1][columns[place]] = 100 * row.accuracies[place]
+        return Timeline(list(points), rows, self._starts[1:], list(self._detected))
+
+    def _note_changes(self, strategy: SupervisedTemplate) -> None:
+        """Take over the strategy's new boundaries, which count online samples only."""
+        for plugin in (p for p in strategy.plugins if hasattr(p, "online_samples")):
+            found, shift = plugin.boundaries, self._seen - plugin.online_samples
+            self._detected += [b + shift for b in found[self._changes :] if b > -shift]
+            self._changes = len(found)
+
     def before_training_exp(self, strategy: SupervisedTemplate) -> None:
         kept = self._history.begin(strategy)
+        if len(self._history.visits) > kept or not self._starts:
+            self._starts.append(self._seen)
+        self._seen += len(strategy.experience.dataset)
+        self._note_changes(strategy)
         for rows in self._rows.values():
             for undone in [visits for visits in rows if visits > kept]:
                 del rows[undone]
@@ -132,6 +165,7 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._history.update(strategy)
+        self._note_changes(strategy)
         fresh = partial(Tally, objective_of(strategy))
         self._tallies: dict[tuple[str, Place], Tally] = defaultdict(fresh)
 
@@ -148,12 +182,16 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         (stream, place), tally = self._at, self._tallies[self._at]
         rows, visits = self._rows[stream], len(self._history.visits)
         step = strategy.clock.train_iterations
+        points = self._points[stream]
         if visits not in rows or rows[visits].step != step:
             rows[visits] = _Row(step)
+        elif self._seen not in points:  # Samples came, and waited without a step.
+            rows[visits] = copy.deepcopy(rows[visits])
         rows[visits].accuracies[place] = tally.score if tally.finite else np.nan
         told = getattr(strategy, "told_experience", False)
         if told or not self._trained & _tasks_and_classes(strategy.experience):
             rows[visits].guessed.add(place)
+        points[self._seen] = rows[visits]
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         emitted = []

@@ -27,6 +27,7 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import user_path, write_text
 from avalanche_isolation._names import suggest
 from avalanche_isolation.evaluation import scores
+from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.experiments.protocol.cells import Cell, digest
 
 VERSION = 1
@@ -54,6 +55,8 @@ class Result(Stored):
     :param matrix: ``matrix[i][j]`` is the accuracy on ``j`` after training ``i``.
     :param untrained: The accuracies before any training, where FWT applies.
     :param curves: A row like the matrix's for every epoch, if the protocol asks.
+    :param timeline: With ``online`` or ``rounds``, the accuracies over the samples
+        seen. The matrix then has the rows of the last round.
     :param routing: ``routing[j][k]`` counts the samples of ``j`` routed to ``k``.
     :param told_experience: The method was given each test sample's experience.
     :param told_task: Where a router chose the subnetwork, each experience's final
@@ -81,6 +84,7 @@ class Result(Stored):
     matrix: list[Accuracies] = []
     untrained: Accuracies = []
     curves: list[Accuracies] = []
+    timeline: Timeline | None = None
     routing: list[list[int]] = []
     told_task: Accuracies = []
     calibration_error: float | None = None
@@ -124,6 +128,24 @@ class Result(Stored):
     def bytes_per_task(self) -> float | None:
         """The mean of ``task_bytes``."""
         return fmean(self.task_bytes) if self.task_bytes else None
+
+    @property
+    def subnetworks(self) -> int | None:
+        """Their number, where it need not be that of the experiences."""
+        return len(self.tasks) if self.timeline and self.tasks else None
+
+    @property
+    def delays(self) -> list[int | None]:
+        """The samples that each boundary took to detect, or ``None`` if it was not."""
+        settings = self.cell.settings
+        detects = settings.online and not settings.boundaries and self.subnetworks
+        timeline = self.timeline if detects and self.scenario != "task" else None
+        return timeline.delays(settings.blur // 2) if timeline else []
+
+    @property
+    def longest_delay(self) -> int | None:
+        """The most samples that a boundary took to detect, of those that were."""
+        return max((d for d in self.delays if d is not None), default=None)
 
     @property
     def routing_acc(self) -> float | None:

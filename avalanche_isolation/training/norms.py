@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
@@ -19,12 +20,15 @@ class NormCalibrationPlugin(SupervisedPlugin):
 
     The isolation methods do this for each task. After a short experience the running
     statistics still lag the weights, so a baseline without it scores far too low.
-    Norms that the model keeps in evaluation mode stay as they are.
+    Norms that the model keeps in evaluation mode stay as they are, and so do all on an
+    online stream, whose experiences are too small to measure them.
     """
 
     def after_training_exp(
         self, strategy: SupervisedTemplate, **kwargs: object
     ) -> None:
+        if isinstance(strategy.experience, OnlineCLExperience):
+            return
         norms, count = running_norms(strategy.model), 0
         with seeded("norms", strategy.clock.train_exp_counter), torch.no_grad():
             for batch in strategy.dataloader if norms else ():

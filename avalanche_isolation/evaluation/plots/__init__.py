@@ -10,6 +10,7 @@ from avalanche_isolation.evaluation.plots.accuracy import (
     plot_accuracy_curves,
     plot_accuracy_matrices,
     plot_routing,
+    plot_timelines,
 )
 from avalanche_isolation.evaluation.plots.comparison import (
     plot_accuracy_against_bytes,
@@ -36,5 +37,6 @@ __all__ = [
     "plot_routing",
     "plot_sweep",
     "plot_tasks_against_bytes",
+    "plot_timelines",
     "plot_votes",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from avalanche_isolation.evaluation.plots import style
 from avalanche_isolation.evaluation.scores import Matrix
+from avalanche_isolation.evaluation.timeline import Timeline
 
 _FEW = 6
 
@@ -67,6 +69,39 @@ def plot_accuracy_curves(
         style.legend(figure, grid[0].lines, [style.short(name, 40) for name in arrays])
     else:
         style.task_key(figure, tasks)
+    return figure
+
+
+@style.styled
+def plot_timelines(
+    timelines: Mapping[str, Timeline],
+    names: Sequence[str] | None = None,
+    *,
+    metric: str = "accuracy",
+) -> Figure:
+    """Draw each experience's accuracy over the samples seen, in a panel for each method.
+
+    Grey lines mark the true boundaries, and triangles the detected ones.
+
+    :param timelines: For each method, what ``AccuracyMatrix.timeline`` or a study gave.
+    """
+    count = max((len(r) for t in timelines.values() for r in t.accuracies), default=0)
+    shared: dict[str, Any] = {"sharex": True, "sharey": True}
+    most = 1 if len(timelines) <= 2 else 2
+    figure, grid = style.panels(len(timelines), 1.5, most=most, extra=0.7, **shared)
+    for axes, (method, timeline) in zip(grid, timelines.items(), strict=True):
+        columns = np.array(timeline.accuracies, float).T
+        for column, shade in zip(columns, style.colours(count), strict=False):
+            axes.plot(timeline.samples, column, ".-", color=shade, clip_on=False)
+        axes.vlines(timeline.boundaries, 0, 100, colors=style.BASE, lw=0.8, zorder=1)
+        heights = [0] * len(timeline.detected)
+        axes.plot(timeline.detected, heights, "^", c=style.INK, ms=5, clip_on=False)
+        axes.set_title(style.short(method, 40))
+        axes.grid(axis="y")
+    grid[0].set(xlim=(0, None), ylim=(0, 100))
+    figure.supxlabel("samples seen (grey: a true boundary; triangle: a detected one)")
+    figure.supylabel(f"{metric} (%)")
+    style.task_key(figure, style.task_names(names, count))
     return figure
 
 

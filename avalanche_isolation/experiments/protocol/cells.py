@@ -43,6 +43,11 @@ class Settings(BaseModel):
     curves: bool = False
     batch_statistics: bool = False
     unknown_inputs: bool = False
+    rounds: int = Field(1, ge=1, le=1000)
+    online: bool = False
+    boundaries: bool = False
+    blur: int = Field(0, ge=0)
+    stray: float = Field(0.0, ge=0, lt=1)
 
     @field_validator("image_size", "augment", mode="wrap")
     @classmethod

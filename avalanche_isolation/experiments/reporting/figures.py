@@ -76,6 +76,7 @@ def comparison_figures(
         method: (_mean(s, "task_bytes").tolist(), _mean(s, "matrix")[-1].tolist())
         for method, s in by_method.items()
         if {len(sizes) for sizes in _each_seed(s, "task_bytes")} == {len(names)}
+        and not s.first.timeline
     }
     if len(own) > 1 and len(names) <= _MOST_PANELS:
         yield Captioned(
@@ -83,6 +84,15 @@ def comparison_figures(
             f"Each experience's final {metric} against the bytes that it has for "
             "itself, with its head and route, averaged over seeds.",
             plots.plot_tasks_against_bytes(own, names, metric=metric),
+        )
+    timelines = {m: s.first.timeline for m, s in by_method.items() if s.first.timeline}
+    if timelines:
+        yield Captioned(
+            "timelines",
+            f"Each experience's {metric} over the samples seen, with the first seed. "
+            "Grey lines are the true boundaries, and triangles those that a method "
+            "found or was told.",
+            plots.plot_timelines(timelines, names, metric=metric),
         )
     curves = {
         method: _mean(s, "curves" if s.first.curves else "matrix")
@@ -108,6 +118,8 @@ def method_figures(summary: Summary) -> Iterator[Captioned]:
     """Draw what one isolation method did with its first seed."""
     result = summary.first
     names, records = result.experiences, task_details.unpack_records(result)
+    if result.timeline:  # A subnetwork need not be an experience's.
+        names = ["subnetwork"] * len(records)
     if any(any(task.get("owned", ())) for task in result.tasks):
         yield Captioned(
             "capacity",

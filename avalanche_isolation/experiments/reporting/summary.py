@@ -15,7 +15,7 @@ from avalanche_isolation.experiments.results import Group, Result, Run
 MEASURES = (
     *("acc", "bwt", "fwt", "used_params", "train_seconds", "cpu_seconds", "steps"),
     *("stored_bytes", "router_bytes", "used_fraction", "routing_acc"),
-    *("told_task_acc", "bytes_per_task"),
+    *("told_task_acc", "bytes_per_task", "subnetworks", "longest_delay"),
 )
 
 

@@ -29,6 +29,8 @@ _COLUMNS = {
     "bwt": ("BWT", 1, 2, True),
     "fwt": ("FWT", 1, 2, True),
     "routing_acc": ("routed (%)", 1, 1, False),
+    "subnetworks": ("subnetworks", 1, 1, False),
+    "longest_delay": ("longest delay", 1, 0, False),
     "used_params": ("params", 1, 0, False),
     "stored_bytes": ("stored (kB)", 1e-3, 0, False),
     "router_bytes": ("router (kB)", 1e-3, 0, False),

@@ -26,7 +26,7 @@ from avalanche_isolation.experiments.protocol.catalog import (
     pretrained_source,
 )
 from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
-from avalanche_isolation.experiments.running.fairness import equalise
+from avalanche_isolation.experiments.running.fairness import equalise, suit_online
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
 from avalanche_isolation.experiments.running.stock_strategies import (
     check_stock,
@@ -178,7 +178,7 @@ def build_strategy(
     optimizer = _build_optimizer(network, settings, site.device)
     if stock and benchmark.info.scenario == "task":
         network = TaskHeads(network)
-    if settings.schedule == "linear":
+    if settings.schedule == "linear" and not settings.online:  # Its end is unknown.
         plugins = [LinearDecayPlugin(), *plugins]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
@@ -205,7 +205,7 @@ def build_strategy(
         )
     # Even with no metric it would copy the experience in every callback.
     strategy.plugins[:] = [p for p in strategy.plugins if p is not evaluator]
-    equalise(strategy)
+    (suit_online if settings.online else equalise)(strategy)
     return strategy
 
 

@@ -22,10 +22,12 @@ from torch.utils._pytree import tree_map_only
 
 from avalanche_isolation._files import readable
 from avalanche_isolation.evaluation.size import strategy_size, task_bytes
+from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.experiments import task_details
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result, result_path
 from avalanche_isolation.experiments.running import building, checkpoints
+from avalanche_isolation.experiments.running.course import Course, course_of
 from avalanche_isolation.experiments.running.digests import check_unchanged
 from avalanche_isolation.experiments.running.progress import note_progress, scratch_path
 from avalanche_isolation.experiments.running.scoring import Examiner, check_finite
@@ -118,6 +120,7 @@ class _Session(SupervisedPlugin):
             cell.stream, cell.settings, cell.seed, site, cell.model
         )
         self.stream = benchmark.train_stream
+        self.course = course_of(self.stream, cell.settings, cell.seed)
         on_test = cell.settings.evaluate_on == "test"
         objective = as_objective(benchmark.info.objective)
         self.examiner = Examiner(
@@ -149,19 +152,45 @@ class _Session(SupervisedPlugin):
         self._updated = False
 
     def run(self) -> list[Result]:
-        if isinstance(self.strategy, Joint):
+        if self.course is None:
+            self._run_in_turn()
+        else:
+            self._run_course(self.course)
+        return [result.model_copy(update=self._size()) for result in self.results]
+
+    def _run_in_turn(self) -> None:
+        if joint := isinstance(self.strategy, Joint):
             self._skip_to_last()
         done = len(self.results[0].matrix)
         if not done and self.transfers and self.settings.matrix == "full":
             for result in self.results:
                 result.untrained = self._row(result, range(len(self.stream)))
         for index in range(done, len(self.stream)):
-            self._train(index)
+            self._train(self.stream if joint else self.stream[index], index)
             self._evaluate(index)
             self._check_key()  # Training may have imported more of the user's code.
             if index + 1 < len(self.stream):
                 checkpoints.save(self.scratch, self.strategy, self.results)
-        return [result.model_copy(update=self._size()) for result in self.results]
+
+    def _run_course(self, course: Course) -> None:
+        """Follow it without checkpoints, which would lack an open task's window."""
+        count = len(self.stream)
+        first_of_last = count * (self.settings.rounds - 1)
+        timelines = [Timeline(boundaries=course.boundaries) for _ in self.results]
+        for done, stage in enumerate(course.stages, 1):
+            last = done == len(course.stages)
+            self._train(stage.experiences, stage.visit, done, finish=last)
+            ends_row = stage.completes and stage.visit >= first_of_last
+            for result, timeline in zip(self.results, timelines, strict=True):
+                row = self._row(result, range(min(stage.visit + 1, count)))
+                timeline.samples.append(stage.samples)
+                timeline.accuracies.append(row)
+                timeline.detected = list(getattr(self.strategy, "boundaries", ()))
+                result.timeline = timeline
+                result.matrix += [row] * ends_row
+                result.calibration_error = self.examiner.calibration_error
+            self._check_key()
+            note_progress(self.scratch, done, len(course.stages))
 
     def _skip_to_last(self) -> None:
         """Joint training has no model after the earlier experiences, and so no BWT."""
@@ -175,6 +204,8 @@ class _Session(SupervisedPlugin):
         self._updated = True
 
     def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if self.course is not None:
+            return
         start = _clocks()
         index, epochs = len(self.results[0].matrix), self.settings.epochs
         epoch = index * epochs + strategy.clock.train_exp_epochs + 1
@@ -184,19 +215,22 @@ class _Session(SupervisedPlugin):
                 result.curves.append(self._row(result, self._columns(index)))
         self._paused += _clocks() - start
 
-    def _train(self, index: int) -> None:
-        _seed(self.seed, index + 1)
+    def _train(
+        self, experiences: Any, index: int, stage: int = 0, finish: bool = False
+    ) -> None:
+        if not (self.settings.online and stage > 1):  # Stages must change no result.
+            _seed(self.seed, index + 1)
         steps = self._steps()
         self._paused[:] = 0
-        joint = isinstance(self.strategy, Joint)
         start = _clocks()
-        self.strategy.train(
-            self.stream if joint else self.stream[index], eval_streams=[]
-        )
+        self.strategy.train(experiences, eval_streams=[])
+        if finish and hasattr(self.strategy, "finish"):
+            self.strategy.finish()
         check_finite(self.strategy.model, index)  # This also waits for the device.
         wall, cpu = (_clocks() - start - self._paused).tolist()
         unscheduled = self.strategy.clock.train_iterations and not self._updated
-        if unscheduled and self.settings.schedule != "constant":
+        scheduled = self.settings.schedule != "constant" and not self.settings.online
+        if unscheduled and scheduled:
             warnings.warn(
                 "Its training loop skips before_update, so its learning rate stayed "
                 'constant. Set schedule = "constant" to give all methods the same.',
@@ -208,7 +242,7 @@ class _Session(SupervisedPlugin):
         for result in self.results:
             result.train_seconds = round(result.train_seconds + wall, 3)
             result.cpu_seconds = round(result.cpu_seconds + cpu, 3)
-            result.task_cpu_seconds.append(round(cpu, 3))
+            result.task_cpu_seconds += [round(cpu, 3)] * (self.course is None)
             result.steps += self._steps() - steps
             result.warnings = list(dict.fromkeys(result.warnings + _storable(said)))[
                 :10

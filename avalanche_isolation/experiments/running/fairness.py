@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training import DER, ER_ACE, MER
-from avalanche.training.plugins import AGEMPlugin, MIRPlugin
+from avalanche.training.plugins import AGEMPlugin, MIRPlugin, ReplayPlugin
+from avalanche.training.storage_policy import (
+    ExperienceBalancedBuffer,
+    ReservoirSamplingBuffer,
+)
 from avalanche.training.templates import SupervisedTemplate
 from torch.utils.data import ConcatDataset, default_collate
 
@@ -58,6 +62,16 @@ def _mixed(loader: Any, memory: ConcatDataset[Any]) -> Iterator[list[torch.Tenso
         drawn = torch.randint(len(memory), (len(batch[0]),)).tolist()
         old = default_collate([list(memory[index])[: len(batch)] for index in drawn])
         yield [torch.cat(pair) for pair in zip(batch, old, strict=True)]
+
+
+def suit_online(strategy: SupervisedTemplate) -> None:
+    """Let replay sample the whole stream evenly.
+
+    Its default gives each experience an equal share, which is none on a long stream.
+    """
+    for plugin in (p for p in strategy.plugins if isinstance(p, ReplayPlugin)):
+        if isinstance(plugin.storage_policy, ExperienceBalancedBuffer):
+            plugin.storage_policy = ReservoirSamplingBuffer(plugin.mem_size)
 
 
 def equalise(strategy: SupervisedTemplate) -> None:

@@ -16,6 +16,7 @@ from avalanche_isolation._errors import IsolationError, Problem, raise_any, refu
 from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings, digest
 from avalanche_isolation.experiments.protocol.parsing import Protocol, Variant
 from avalanche_isolation.experiments.running import building
+from avalanche_isolation.experiments.running.course import course_of
 from avalanche_isolation.experiments.running.digests import sign
 from avalanche_isolation.experiments.running.import_paths import forget_files
 from avalanche_isolation.experiments.running.stock_strategies import (
@@ -24,6 +25,7 @@ from avalanche_isolation.experiments.running.stock_strategies import (
 )
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets import batches
+from avalanche_isolation.training.baselines import Joint
 
 _DATA_SETTINGS = {
     *("train_limit", "test_limit", "image_size", "augment"),
@@ -168,7 +170,14 @@ class _Planner:
             strategy = building.build_strategy(
                 trial, benchmark, self.site, [SupervisedPlugin()]
             )
-        if stock:
+        course = course_of(benchmark.train_stream, cell.settings, cell.seed)
+        if course and cell.settings.online:  # Many methods refuse its first part.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                strategy.train(course.stages[0].experiences[:2], eval_streams=[])
+        elif course and isinstance(strategy, Joint):
+            raise refusal("rounds", "joint training sees all at once", "set it to 1")
+        elif stock:
             rehearse(strategy, benchmark)
         if (
             cell.settings.batch_statistics

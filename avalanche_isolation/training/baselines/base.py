@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import BasePlugin
 from avalanche.models.utils import is_multi_task_module
 from avalanche.training.plugins.evaluation import default_evaluator
@@ -56,6 +57,8 @@ class Baseline(WholeBatches, Naive):
     :param accumulate: The number of batches whose gradients make one step.
     :param channels_last: Train on images in that memory format.
     """
+
+    _needs_whole_tasks = False
 
     def __init_subclass__(cls, **kwargs: Any):
         super().__init_subclass__(**kwargs)
@@ -112,6 +115,13 @@ class Baseline(WholeBatches, Naive):
     def told_experience(self) -> bool:
         """Whether a test sample comes with its experience, on any kind of stream."""
         return isinstance(self.model, PerTask) and self.model.by_experience
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        if self._needs_whole_tasks and isinstance(self.experience, OnlineCLExperience):
+            reason = f"it is online, and {type(self).__name__} needs whole tasks"
+            remedy = "use FineTuning or GRAPAPlus, or train on whole experiences"
+            raise refusal("experience", reason, remedy)
+        super()._before_training_exp(**kwargs)
 
     def _loader(self, size: int, options: dict[str, Any]) -> Any:
         self._collating = {k: v for k, v in options.items() if k == "collate_fn"}
@@ -182,7 +192,8 @@ class Baseline(WholeBatches, Naive):
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         # Momentum left by one task would only disturb the next.
-        super().check_model_and_optimizer(**{"reset_optimizer_state": True, **kwargs})
+        fresh = not isinstance(self.experience, OnlineCLExperience)
+        super().check_model_and_optimizer(**{"reset_optimizer_state": fresh, **kwargs})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, between experiences, what :meth:`restore` needs to carry on."""

@@ -55,6 +55,7 @@ class Independent(Baseline):
     """
 
     optimized_param_id: Any
+    _needs_whole_tasks = True
 
     def __init__(
         self,

@@ -30,6 +30,7 @@ class Joint(FineTuning):
     """
 
     _together: tuple[Any, ...] = ()
+    _needs_whole_tasks = True
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> Any:
         many = isinstance(experiences, Iterable)

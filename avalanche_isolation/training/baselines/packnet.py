@@ -144,6 +144,8 @@ class FairPackNet(Baseline):
     :param head: The path of the output layer, if it is not found by itself.
     """
 
+    _needs_whole_tasks = True
+
     def __init__(
         self,
         *,

@@ -138,6 +138,11 @@ class IsolationPlugin(SupervisedPlugin):
         """How many samples of an online stream were seen when each change was found."""
         return [] if self._online is None else list(self._online.boundaries)
 
+    @property
+    def online_samples(self) -> int:
+        """How many samples of online streams have been seen."""
+        return 0 if self._online is None else self._online.seen
+
     def finish(self) -> None:
         """Freeze the task that an online stream has left open, if there is one."""
         if (online := self._online) is not None:
