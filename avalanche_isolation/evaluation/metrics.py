@@ -137,7 +137,9 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         metric began to watch, and a true boundary is where a visit's first part began.
         """
         points = self._points[stream]
-        columns = self._history.numbered(p for r in points.values() for p in r.accuracies)
+        columns = self._history.numbered(
+            p for r in points.values() for p in r.accuracies
+        )
         rows: list[list[float | None]] = []
         for row in points.values():
             rows.append([None] * (max(columns.values()) + 1))

@@ -10,6 +10,10 @@ from torch import Tensor
 
 #: The newest samples are compared with all before them, in spans of these lengths.
 SPANS = (32, 128)
+#: Once a task is known, features are computed for one of so many samples.
+STRIDE = 4
+_READ_SPANS = (8, 32, 128)  # The spans of those samples.
+_LEAST_READ = 16  # Fewer at a time would cost about as much.
 
 # A shift of the features' means is measured in their variances. Sampling alone gives a
 # shift of 1/n, and a few times that where the features are correlated.
@@ -38,19 +42,23 @@ class ChangeDetector:
         self.count = 0.0
         self.sums: Any = 0.0  # Of the features and of their squares.
         self.classes: Counter[int] = Counter()
+        self._due = 0.0  # The samples whose features are owed.
         self._recent: Tensor | None = None
         self._recent_classes: deque[int] = deque()
         self._errors: deque[float] = deque(maxlen=_ERRORS)
 
-    def _shifted(self, features: Tensor, factor: float) -> bool:
+    def _shifted(self, spans: list[Tensor], factor: float) -> list[bool]:
         mean, squares = self.sums / self.count
         variances = (squares - mean.square()).clamp(min=0)
         positive = variances[variances > 1e-12]
         variances = variances.clamp(min=positive.median() if len(positive) else 1e-12)
-        terms = (features.mean(0) - mean).square() / variances
-        least = max(factor * (1 / len(features) + 1 / self.count), _LEAST_SHIFT)
-        least *= 3 if self.drifting else 1
-        return float(terms.clamp(max=_LARGEST_TERM).mean()) > least
+        terms = (torch.stack([s.mean(0) for s in spans]) - mean).square() / variances
+        shifts = terms.clamp(max=_LARGEST_TERM).mean(1).tolist()
+        least = (
+            max(factor * (1 / len(s) + 1 / self.count), _LEAST_SHIFT) for s in spans
+        )
+        scale = 3 if self.drifting else 1
+        return [s > scale * bar for s, bar in zip(shifts, least, strict=True)]
 
     def _new_classes(self, classes: list[int]) -> bool:
         common = common_classes(self.classes)
@@ -66,14 +74,31 @@ class ChangeDetector:
         earlier = list(self._errors)[: -SPANS[0]]
         return sum(earlier) / len(earlier) if len(earlier) >= SPANS[1] else None
 
-    def alarm(self, features: Tensor, classes: list[int]) -> int:
+    def wanted(self, samples: int) -> int:
+        """For how many of the next samples to compute features."""
+        if self.count < _LEAST_REFERENCE:
+            return samples
+        self._due += samples / STRIDE
+        if self._due < min(samples, _LEAST_READ):
+            return 0
+        self._due -= (count := min(int(self._due), samples))
+        return count
+
+    def alarm(self, features: Tensor | None, classes: list[int]) -> int:
         """The span of newest samples, with these, that looks unlike the rest; or 0."""
         if self.count < _LEAST_REFERENCE:
             return 0
-        recent = self._joined(features)
-        for span in (span for span in SPANS if span <= len(recent)):
-            if self._shifted(recent[-max(span, len(features)) :], _ALARM):
-                return span
+        if (
+            features is not None
+            and len(recent := self._joined(features)) >= _READ_SPANS[0]
+        ):
+            spans = [
+                recent[-max(n, len(features)) :]
+                for n in _READ_SPANS
+                if n <= len(recent)
+            ]
+            if True in (shifted := self._shifted(spans, _ALARM)):
+                return _READ_SPANS[shifted.index(True)] * STRIDE
         span, usual = SPANS[0], self.usual_error()
         newest = [*self._recent_classes, *classes][-max(span, len(classes)) :]
         if len(newest) >= span and self._new_classes(newest):
@@ -81,11 +106,11 @@ class ChangeDetector:
         error = sum(list(self._errors)[-span:]) / span
         return span if usual is not None and error > usual + _ERROR_ALARM else 0
 
-    def confirms(self, features: Tensor, classes: list[int], error: float) -> bool:
+    def confirms(self, features: Any, classes: list[int], error: float) -> bool:
         """Whether the samples that followed an alarm differ too."""
         usual = self.usual_error()
         return (
-            self._shifted(features.double(), _CONFIRMED)
+            self._shifted([features.double()], _CONFIRMED)[0]
             or self._new_classes(classes)
             or (usual is not None and error > usual + _ERROR_CONFIRMED)
         )
@@ -94,20 +119,25 @@ class ChangeDetector:
         features = features.double().nan_to_num(0, 0, 0)
         return features if self._recent is None else torch.cat([self._recent, features])
 
-    def add(self, features: Tensor, classes: list[int]) -> None:
-        """Count samples as the task's own."""
-        recent = self._joined(features)
-        self._recent_classes.extend(classes)
+    def add(self, features: Tensor | None, classes: list[int], samples: int) -> None:
+        """Count samples as the task's own. Only some of them may have features."""
         # The reference is filled first. Later, samples join it as they leave the spans.
-        leaving = len(recent) - SPANS[-1] * (self.count >= _LEAST_REFERENCE)
-        old, self._recent = recent[: max(leaving, 0)], recent[max(leaving, 0) :]
-        while len(self._recent_classes) > len(self._recent):
+        waiting = SPANS[-1] * (self.count >= _LEAST_REFERENCE)
+        self._recent_classes.extend(classes)
+        while len(self._recent_classes) > waiting:
             self.classes[self._recent_classes.popleft()] += 1
-        if self.drifting and self.count > SPANS[-1]:
-            self.sums, self.count = self.sums * SPANS[-1] / self.count, SPANS[-1]
-        self.sums = self.sums + torch.stack([old.sum(0), old.square().sum(0)])
-        self.count += len(old)
-        self.drifting = max(self.drifting - len(features), 0)
+        if features is not None:
+            recent = self._joined(features)
+            leaving = max(len(recent) - waiting, 0)
+            old, self._recent = recent[:leaving], recent[leaving:]
+            if self.drifting and self.count > SPANS[-1]:
+                self.sums, self.count = self.sums * SPANS[-1] / self.count, SPANS[-1]
+            self.sums = self.sums + torch.stack([old.sum(0), old.square().sum(0)])
+            self.count += len(old)
+        if 0 < self.drifting <= samples:  # The reference still holds the mixture.
+            self.count, self.sums, self._recent = 0.0, 0.0, None
+            self.classes.clear()
+        self.drifting = max(self.drifting - samples, 0)
 
     def add_error(self, error: float, samples: int) -> None:
         """Note the task's error on a batch that it has not trained on yet."""

@@ -128,7 +128,7 @@ def test_one_dataset_raises_no_alarm_that_is_confirmed():
         if detector.alarm(batch, []):
             batch = torch.cat([next(batches, batch) for _ in range(4)])
             assert not detector.confirms(batch, [], 0.0)
-        detector.add(batch, [])
+        detector.add(batch, [], len(batch))
     assert detector.alarm(rows[:32] + rows.std(0), [])
 
 

@@ -32,6 +32,9 @@ UNDECIDED = 128
 _MIXED = 0.2  # A task that opens on this share of familiar samples is still changing.
 _BATCH = 64
 
+#: The features of some samples, if any were computed, and the classes of all.
+Evidence = tuple[Tensor | None, list[int]]
+
 
 class OnlineDriver:
     """Keeps one task open across experiences, and decides when it ends.
@@ -102,7 +105,7 @@ class OnlineDriver:
             self._begin(parts, drifting=False)
             return True
         if self.open is not None and not self.pending:
-            evidence = self._evidence(parts)
+            evidence = self._evidence(parts, sparing=True)
             self._alarm = 0 if evidence is None else self.detector.alarm(*evidence)
             if not self._alarm:
                 self._add(parts, evidence)
@@ -117,24 +120,32 @@ class OnlineDriver:
         may_return = self.label in self.dispatcher.finished.labels
         return bool(self.pending) or may_return or self.policies[0].holds_out
 
-    def _evidence(self, parts: list[Batch]) -> tuple[Tensor, list[int]] | None:
-        """What the detector reads of samples, unless boundaries are told."""
+    def _evidence(self, parts: list[Batch], sparing: bool = False) -> Evidence | None:
+        """What the detector reads of samples, unless boundaries are told.
+
+        :param sparing: Compute the features of only as many as it asks for.
+        """
         if self._told:
             return None
+        listed = [self.dispatcher.objective.classes(y) for _, y in parts]
+        classes = [c for own in listed if own is not None for c in own.tolist()]
+        inputs = []
+        for x, y in parts:  # They are shuffled.
+            if count := self.detector.wanted(len(y)) if sparing else len(y):
+                inputs.append(batches.select(x, torch.arange(count)))
+        return self._features_of(inputs) if inputs else None, classes
+
+    def _features_of(self, inputs: list[batches.Inputs]) -> Tensor:
         router: Any = self.dispatcher.router
         store, device = self.dispatcher.store, self.strategy.device
         if self._features is None:
-            kind = routes.input_kind(router, store, batches.move(parts[0][0], device))
+            kind = routes.input_kind(router, store, batches.move(inputs[0], device))
             self._features = router.quick_features(kind, Network(store)).eval()
         where = device if self._features.is_network else torch.device("cpu")
-        blocks = (features_of(self._features, batches.move(x, where)) for x, _ in parts)
-        features = torch.cat([torch.cat(block, 1).cpu() for block in blocks])
-        classes = [self.dispatcher.objective.classes(y) for _, y in parts]
-        return features, [c for own in classes if own is not None for c in own.tolist()]
+        blocks = (features_of(self._features, batches.move(x, where)) for x in inputs)
+        return torch.cat([torch.cat(block, 1).cpu() for block in blocks])
 
-    def _add(
-        self, parts: list[Batch], evidence: tuple[Tensor, list[int]] | None
-    ) -> None:
+    def _add(self, parts: list[Batch], evidence: Evidence | None) -> None:
         assert self.open is not None
         before = self.open.task.classes
         for part in parts:
@@ -143,7 +154,7 @@ class OnlineDriver:
         if self.open.task.classes != before:
             self._note_parameters()
         if evidence is not None:
-            self.detector.add(*evidence)
+            self.detector.add(*evidence, sum(len(y) for _, y in parts))
 
     def _note_parameters(self) -> None:
         """Tell Avalanche that the optimizer holds the resized head already."""

@@ -35,6 +35,7 @@ from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
 from avalanche_isolation.training.isolation import checks, metric_history, other_plugins
 from avalanche_isolation.training.isolation.epochs import EpochDriver
+from avalanche_isolation.training.isolation.online import OnlineDriver
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.signatures import inherit_arguments
 from avalanche_isolation.training.loop import Precision, WholeBatches
@@ -239,6 +240,14 @@ class IsolatingStrategy(WholeBatches):
                 options, driver.split.training, len(driver.split.whole)
             )
         return super()._loader(size, options)
+
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        # An open task keeps its own head in the optimizer, so nothing can have changed.
+        driver = self._isolation._driver
+        if not (
+            isinstance(driver, OnlineDriver) and driver.open and driver.open.trained
+        ):
+            super().check_model_and_optimizer(**kwargs)
 
     def _to_device(self) -> None:
         self._isolation._to_device(self)
