@@ -20,8 +20,12 @@ from avalanche_isolation import (
     IsolationError,
     RoutedAdaptCL,
 )
+from avalanche_isolation.benchmarks import online_stream
+from avalanche_isolation.evaluation.metrics import AccuracyMatrix, RoutingAccuracy
+from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.routing.change import ChangeDetector
 from avalanche_isolation.subnets.io import files
+from avalanche_isolation.training.baselines import FineTuning
 from avalanche_isolation.training.isolation import window
 from tests.core import helpers as h
 
@@ -215,3 +219,64 @@ def test_mac_counts_the_task_that_is_still_open():
     strategy.train(parts(three()[:1]))
     results = strategy.eval(h.benchmark_of(three()[:1], three()[:1], [0]).test_stream)
     assert list(results.values()) == [12 * 48 + 48 * 48 + 48 * 3]
+
+
+def test_metrics_follow_the_samples_and_know_whose_a_subnetwork_is():
+    benchmark = h.benchmark_of(three(), three(), [0, 0, 0])
+    matrix, routing = AccuracyMatrix(), RoutingAccuracy()
+    strategy = build(evaluator=h.evaluator(matrix, routing))
+    stream = online_stream(benchmark.train_stream)
+    for start in range(0, 30, 5):
+        strategy.train(stream[start : start + 5])
+        strategy.eval(benchmark.test_stream)
+    strategy.finish()
+    scores = strategy.eval(benchmark.test_stream)
+    timeline = matrix.timeline()
+    assert timeline.samples == list(range(160, 961, 160))
+    assert timeline.boundaries == [320, 640] and len(timeline.detected) == 2
+    assert timeline.detected == strategy.boundaries
+    assert timeline.accuracies[1][1] < 60 < 90 < timeline.accuracies[3][1]
+    assert timeline.accuracies[-1] == pytest.approx(100 * matrix.result()[-1])
+    assert scores["Routing_Acc/eval_phase/test_stream"] > 0.9
+
+
+def test_a_delay_is_that_of_the_first_change_before_the_next_boundary():
+    timeline = Timeline(boundaries=[100, 200, 300], detected=[90, 120, 150, 310])
+    assert timeline.delays() == [20, None, 10] and timeline.delays(20)[0] == -10
+
+
+@pytest.mark.parametrize("options", [{"blur": 1000}, {"stray": 0.1}])
+def test_a_gradual_change_or_strays_cost_no_subnetwork(options):
+    pairs = [draw(task, count=1600, seed=task) for task in range(2)]
+    strategy = build()
+    whole = h.benchmark_of(pairs, pairs, [0, 0]).train_stream
+    strategy.train(online_stream(whole, **options))
+    strategy.finish()
+    assert len(strategy.model.subnetworks) == 2
+    assert min(score(strategy.model, pair) for pair in pairs) > 0.9
+
+
+def test_the_end_of_a_gradual_change_is_no_further_change():
+    generator, detector = (
+        torch.Generator().manual_seed(0),
+        ChangeDetector(drifting=True),
+    )
+    for seen in range(0, 4000, 32):
+        old = torch.rand(32, 1, generator=generator) < 0.45 - seen / 3000
+        rows = torch.randn(32, 40, generator=generator) + 6 * old
+        read = rows[:count] if (count := detector.wanted(32)) else None
+        assert seen < 1504 or not detector.alarm(read, [])
+        detector.add(read, [], 32)
+
+
+def test_the_detector_reads_a_quarter_of_a_known_task():
+    detector = ChangeDetector()
+    detector.add(torch.randn(64, 4), [], 64)
+    for size in 1, 10, 64:
+        assert abs(sum(detector.wanted(size) for _ in range(640 // size)) - 160) <= 10
+
+
+def test_fine_tuning_keeps_its_momentum_across_parts():
+    strategy = build(FineTuning, shared_head=True)
+    strategy.train(list(parts(three()[:1])))
+    assert {int(state["step"]) for state in strategy.optimizer.state.values()} == {10}

@@ -18,7 +18,7 @@ from avalanche_isolation.evaluation.metrics import (
     RoutingAccuracy,
 )
 from avalanche_isolation.models import MLP
-from avalanche_isolation.training import IsolatedPackNet
+from avalanche_isolation.training import GRAPAPlus, IsolatedPackNet
 from avalanche_isolation.training.baselines import FineTuning
 
 pytestmark = pytest.mark.filterwarnings("ignore:No loggers specified")
@@ -239,12 +239,14 @@ def test_a_restored_run_counts_its_earlier_experiences(tmp_path):
 def test_routes_are_judged_by_the_experience_that_trained_a_subnetwork(online):
     routing, capacity = RoutingAccuracy(), Capacity()
     evaluator = EvaluationPlugin(routing, capacity)
-    strategy, benchmark = make(IsolatedPackNet, "digits-domains", evaluator, rate=0.5)
+    strategy, benchmark = make(GRAPAPlus, "digits-domains", evaluator)
     own = {}
     for index in 2, 0:
         stream = [benchmark.train_stream[index]]
         if online:
-            stream = split_online_stream(stream, 160, access_task_boundaries=True)
+            stream = split_online_stream(
+                stream, 160, access_task_boundaries=True, seed=0
+            )
         before = set(strategy.model.subnetworks)
         strategy.train(stream)
         own[index] = sorted(set(strategy.model.subnetworks) - before)

@@ -79,7 +79,7 @@ def plot_timelines(
     *,
     metric: str = "accuracy",
 ) -> Figure:
-    """Draw each experience's accuracy over the samples seen, in a panel for each method.
+    """Draw each experience's accuracy over the samples seen, method by method.
 
     Grey lines mark the true boundaries, and triangles the detected ones.
 

@@ -56,7 +56,8 @@ def recognise(
         if (rows := (places == place).to(y.device)).any():
             output = finished.run(among[place], batches.select(x, rows))
             meter.update(batches.main_output(output), y[rows])
-    classes_known = len(finished.store.get(among[place]).classes)
-    usual = scores.get(among[place], (1 + objective.chance(classes_known)) / 2)
-    same = meter.compute() >= usual - _WORSE
+    chance = objective.chance(len(finished.store.get(among[place]).classes))
+    usual = scores.get(among[place], (1 + chance) / 2)
+    # A task that scores little better than chance must not accept any answers.
+    same = meter.compute() >= max(usual - _WORSE, (usual + chance) / 2)
     return Recognition(share, among[place]) if same else Recognition(0.0, None)
