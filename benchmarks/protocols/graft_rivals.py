@@ -12,7 +12,7 @@ from avalanche_isolation.reuse.closed_form import fit_head
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.modules import running_norms
 from avalanche_isolation.training import NormCalibrationPlugin
-from avalanche_isolation.training.baselines import Independent
+from avalanche_isolation.training.baselines import Independent, Joint
 from avalanche_isolation.training.isolation.data import Samples
 
 
@@ -23,15 +23,20 @@ def _head(network: nn.Module) -> nn.Linear:
 class GraftsHead(SupervisedPlugin):
     """Fits the head in closed form before and after training, and keeps BatchNorm."""
 
+    def _learning(self, strategy: Any) -> tuple[nn.Module, list[Any]]:
+        return strategy.model.networks[-1], [strategy.experience]
+
     @torch.no_grad()
     def _fit(self, strategy: Any, trained: bool) -> None:
-        network, experience = strategy.model.networks[-1], strategy.experience
+        network, experiences = self._learning(strategy)
         head, features, targets = _head(network.eval()), [], []
         with head.register_forward_pre_hook(lambda _, x: features.append(x[0])):
-            for x, y in Samples(experience.dataset.eval(), 64, strategy.objective)():
-                batches.call(network, batches.move(x, strategy.device))
-                targets.append(y)
-        classes = experience.classes_in_this_experience
+            for experience in experiences:
+                samples = Samples(experience.dataset.eval(), 64, strategy.objective)
+                for x, y in samples():
+                    batches.call(network, batches.move(x, strategy.device))
+                    targets.append(y)
+        classes = [c for e in experiences for c in e.classes_in_this_experience]
         x, y = torch.cat(features), torch.cat(targets)
         if fit := fit_head(head, x, y, strategy.objective, classes):
             (fit.averaged(head, x, classes) if trained else fit).write(head)
@@ -53,6 +58,19 @@ def full_copy(*, plugins: list[Any], **options: Any) -> Independent:
         if isinstance(plugin, NormCalibrationPlugin):
             vars(plugin)["after_training_exp"] = lambda *_, **__: None
     return strategy
+
+
+class _JointHead(GraftsHead):
+    def _learning(self, strategy: Any) -> tuple[nn.Module, list[Any]]:
+        return strategy.model, list(strategy._together)
+
+
+class JointCopy(Joint):
+    """One copy that is fine-tuned on all classes at once."""
+
+    def __init__(self, *, plugins: list[Any], **options: Any):
+        options["shared_head"] = True
+        super().__init__(plugins=[_JointHead(), *plugins], **options)
 
 
 def peft_lora(*, model: nn.Module, optimizer: Any, **options: Any) -> Independent:

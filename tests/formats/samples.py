@@ -35,7 +35,7 @@ BASELINES = {
     "Independent": {},
 }
 # These came after format version 1.
-LATER = {"SupSup": {}, "Piggyback": {}, "LoRA": {"rank": 2}}
+LATER = {"SupSup": {}, "Piggyback": {}, "LoRA": {"rank": 2}, "Graft": {"budget": 0.2}}
 
 
 def benchmark():
