@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from avalanche_isolation._errors import IsolationError
 
 if TYPE_CHECKING:
+    from avalanche_isolation.learner import Learner
     from avalanche_isolation.models import IsolatedModel
     from avalanche_isolation.subnets import Objective
     from avalanche_isolation.training import (
@@ -35,6 +36,7 @@ __all__ = [
     "GraftPlugin",
     "IsolatedModel",
     "IsolationError",
+    "Learner",
     "Objective",
     "RoutedAdaptCL",
     "RoutedAdaptCLPlugin",
@@ -44,7 +46,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = {"IsolatedModel": "models", "Objective": "subnets"}.get(name, "training")
+    homes = {"IsolatedModel": "models", "Learner": "learner", "Objective": "subnets"}
+    home = homes.get(name, "training")
     return getattr(import_module(f"{__name__}.{home}"), name)
 
 

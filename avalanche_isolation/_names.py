@@ -1,4 +1,4 @@
-"""The remedy for a name that is not one of the valid ones."""
+"""Users' names: the remedy for a wrong one, and keeping one plain text."""
 
 from __future__ import annotations
 
@@ -21,6 +21,16 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     if near:
         return f"write {by_letters[near[0]]!r}"
     return f"use one of {', '.join(names)}" if names else "remove it"
+
+
+def as_cell(text: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+def one_line(text: str) -> str:
+    """Replace line breaks and other control characters with a space."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
 def _letters(name: str) -> str:

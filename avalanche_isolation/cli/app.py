@@ -8,19 +8,27 @@ import typer
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.cli.data import data
+from avalanche_isolation.cli.forget import forget
 from avalanche_isolation.cli.inspect import inspect
+from avalanche_isolation.cli.learn import learn
 from avalanche_isolation.cli.list_names import list_names
+from avalanche_isolation.cli.merge import merge
 from avalanche_isolation.cli.output import say
+from avalanche_isolation.cli.predict import predict
 from avalanche_isolation.cli.report import report
 from avalanche_isolation.cli.run import run
 
 app = typer.Typer(
-    help="Compare parameter-isolation methods and their baselines on streams of tasks.",
+    help="Teach one model many tasks, or compare continual-learning methods.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(learn)
+app.command()(predict)
+app.command()(forget)
+app.command()(merge)
 app.command()(run)
 app.command()(report)
 app.command("list")(list_names)

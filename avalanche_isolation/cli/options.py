@@ -42,3 +42,18 @@ TrustRemoteCode = Annotated[
 ]
 TrainLimit = Annotated[int | None, option("Training samples per source [all].", "N")]
 TestLimit = Annotated[int | None, option("Test samples per source [all].", "N")]
+Device = Annotated[str, option("auto, cpu, mps or cuda:N [auto].", "NAME")]
+Backend = Annotated[str, option("joblib or ray [joblib].", "NAME")]
+RayAddress = Annotated[
+    str | None, option("A running Ray cluster [a private one].", "HOST:PORT")
+]
+GpusPerCell = Annotated[
+    float | None, option("On Ray; 0.5 shares a GPU [1 with CUDA].", "X", min=0)
+]
+Retries = Annotated[int | None, option("On Ray, after a worker dies [2].", "N", min=0)]
+Folder = Annotated[Path, typer.Argument(help="The model's folder.", callback=expanded)]
+TextColumn = Annotated[str | None, option("A table's column of texts.", "NAME")]
+LabelColumn = Annotated[str | None, option("A table's column of labels.", "NAME")]
+SkipUnreadable = Annotated[
+    bool, option("Leave out what cannot be read.", None, "--skip-unreadable")
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation._files import readable, user_path
@@ -15,6 +15,9 @@ from avalanche_isolation.experiments.protocol.parsing import (
     parse_protocol,
     read_document,
 )
+
+if TYPE_CHECKING:
+    from avalanche_isolation.experiments.running.ray_backend import RayBackend
 
 DEFAULT_METHODS = [
     *("grapa", "grapa-plus", "adaptcl"),
@@ -47,6 +50,25 @@ def check_backend(
     if gpus is not None and not (gpus <= 1 or gpus.is_integer()):
         remedy = "give a whole number, or a fraction of one"
         raise refusal("--gpus-per-cell", f"{gpus:g} cannot be reserved", remedy)
+
+
+def ray_backend(
+    device: str,
+    address: str | None,
+    gpus: float | None,
+    retries: int | None,
+    jobs: int | None,
+) -> RayBackend:
+    """Turn the flags for Ray into a backend."""
+    from joblib import cpu_count
+
+    from avalanche_isolation.experiments.running import ray_backend
+    from avalanche_isolation.subnets.devices import choose_device
+
+    there, gpus = ray_backend.placement(device, choose_device(device), address, gpus)
+    jobs = jobs or (min(cpu_count(), 4) if gpus or there == "cpu" else 1)
+    retries = 2 if retries is None else retries
+    return ray_backend.RayBackend(address, jobs, there, gpus, retries)
 
 
 def image_settings(size: str | None, augment: str | None = None) -> dict[str, Any]:

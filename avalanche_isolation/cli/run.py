@@ -2,15 +2,20 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from avalanche_isolation.cli.options import (
+    Backend,
     DataRoot,
+    Device,
     Download,
+    GpusPerCell,
     ImageSize,
     Objective,
+    RayAddress,
+    Retries,
     Scenario,
     Sources,
     TestLimit,
@@ -52,21 +57,15 @@ def run(
     data_root: DataRoot = None,
     download: Download = False,
     trust_remote_code: TrustRemoteCode = False,
-    device: Annotated[str, option("auto, cpu, mps or cuda:N [auto].", "NAME")] = "auto",
+    device: Device = "auto",
     jobs: Annotated[
         int | None,
         option("Runs at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
     ] = None,
-    backend: Annotated[str, option("joblib or ray [joblib].", "NAME")] = "joblib",
-    ray_address: Annotated[
-        str | None, option("A running Ray cluster [a private one].", "HOST:PORT")
-    ] = None,
-    gpus_per_cell: Annotated[
-        float | None, option("On Ray; 0.5 shares a GPU [1 with CUDA].", "X", min=0)
-    ] = None,
-    retries: Annotated[
-        int | None, option("On Ray, after a worker dies [2].", "N", min=0)
-    ] = None,
+    backend: Backend = "joblib",
+    ray_address: RayAddress = None,
+    gpus_per_cell: GpusPerCell = None,
+    retries: Retries = None,
     out: Annotated[
         Path | None, option("The output folder [runs/NAME].", "DIR", callback=expanded)
     ] = None,
@@ -80,6 +79,7 @@ def run(
     from avalanche_isolation.cli.request import (
         check_backend,
         image_settings,
+        ray_backend,
         requested_protocol,
     )
 
@@ -93,25 +93,19 @@ def run(
 
     from joblib import cpu_count
 
-    from avalanche_isolation.experiments.running.building import Site, choose_device
-    from avalanche_isolation.experiments.running.joblib_backend import Backend, execute
-    from avalanche_isolation.experiments.running.ray_backend import (
-        RayBackend,
-        placement,
-    )
+    from avalanche_isolation.experiments.running.building import Site
+    from avalanche_isolation.experiments.running.joblib_backend import execute
     from avalanche_isolation.experiments.running.study_run import run_study
+    from avalanche_isolation.subnets.devices import choose_device
 
     found = choose_device(device)
     root = data_root or protocol.data_root
     site = Site(protocol.folder, root, download, found, trust_remote_code)
     out = out or Path("runs", protocol.name.partition("~")[0])
-    cores = min(cpu_count(), 4)
-    runs: Backend = partial(execute, jobs=jobs or (cores if found == "cpu" else 1))
+    at_once = jobs or (min(cpu_count(), 4) if found == "cpu" else 1)
+    runs: Any = partial(execute, jobs=at_once)
     if backend == "ray":
-        there, gpus = placement(device, found, ray_address, gpus_per_cell)
-        jobs = jobs or (cores if gpus or there == "cpu" else 1)
-        retries = 2 if retries is None else retries
-        runs = RayBackend(ray_address, jobs, there, gpus, retries)
+        runs = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
     failures = run_study(protocol, out, site, runs, console(stderr=True))
     publish(out, protocol.name, None, out if report else None)
     for failure in failures:

@@ -93,11 +93,15 @@ class Backbone:
         return _open_published(os.fspath(name), revision, trust_remote_code)
 
     def classifier(
-        self, num_classes: int, image_size: int | tuple[int, int] | None = None
+        self,
+        num_classes: int,
+        image_size: int | tuple[int, int] | None = None,
+        *,
+        seed: int = 0,
     ) -> nn.Module:
         """Build the library's own classifier, in float32, with the model's weights.
 
-        Weights that the model lacks, such as a new head, come from a fixed seed.
+        Weights that the model lacks, such as a new head, come from ``seed``.
 
         :param image_size: The size of the inputs, if it is not the model's own.
         """
@@ -106,7 +110,7 @@ class Backbone:
         size = (size, size) if isinstance(size, int) else size and tuple(size)
         build = _timm_classifier if self.library == "timm" else _transformers_classifier
         with _loading(self.name), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(seed)
             return build(self, int(num_classes), size).float()
 
     def tokenizer(self) -> Any:
@@ -118,6 +122,12 @@ class Backbone:
             reason = "it is a model for images, and has no tokenizer"
             raise refusal(self.name, reason, "give a model for text")
         return load_tokenizer(self.name, **self._source)
+
+    def files(self) -> Path:
+        """Its own folder, or the one to which it is downloaded."""
+        if self.local:
+            return Path(self.name)
+        return _published_config(self.name, self.revision).parent
 
     @property
     def _source(self) -> dict[str, Any]:
@@ -167,11 +177,15 @@ def _loading(name: str) -> Iterator[None]:
         raise refusal(name, f"it cannot be loaded ({said:.400})", remedy) from error
 
 
-@lru_cache(maxsize=64)  # So one process sees one revision, and asks for it once.
-def _open_published(name: str, revision: str | None, trust: bool) -> Backbone:
+def _published_config(name: str, revision: str | None) -> Path:
     hub = _library("huggingface_hub", name)
     with _loading(name):
-        config = Path(hub.hf_hub_download(name, "config.json", revision=revision))
+        return Path(hub.hf_hub_download(name, "config.json", revision=revision))
+
+
+@lru_cache(maxsize=64)  # So one process sees one revision, and asks for it once.
+def _open_published(name: str, revision: str | None, trust: bool) -> Backbone:
+    config = _published_config(name, revision)
     commit = config.parent.name  # The Hub's cache keeps a folder for each commit.
     return _described(Backbone(name, "", "", commit, False, trust), config)
 

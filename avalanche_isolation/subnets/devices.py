@@ -12,6 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_isolation._errors import refusal
+
+
+def choose_device(name: str) -> str:
+    """Check a device's name; ``auto`` is CUDA or else MPS, where there is one."""
+    if name == "auto":
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = f"{name!r} cannot be used ({str(error).splitlines()[0]:.100})"
+        raise refusal("device", reason, "give auto, cpu, mps or cuda:N") from None
+    return name
+
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
     """The type that autocast computes in on ``device``, if it is switched on."""

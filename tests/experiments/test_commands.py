@@ -10,8 +10,8 @@ from PIL import Image
 from avalanche_isolation.benchmarks import named_benchmark
 from avalanche_isolation.cli import main
 from avalanche_isolation.experiments import cli, load_runs
-from avalanche_isolation.experiments.running.building import choose_device
 from avalanche_isolation.models import MLP
+from avalanche_isolation.subnets.devices import choose_device
 from avalanche_isolation.training import IsolatedPackNet
 from tests.experiments.helpers import MODEL, STREAM, TINY, command, rows, run
 

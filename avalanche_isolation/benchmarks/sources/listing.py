@@ -85,6 +85,27 @@ def list_folder(root: Path) -> Listing:
     return found
 
 
+def walk_images(root: Path) -> Iterator[Path]:
+    """Yield the images below a folder by name, holding one folder's names at a time."""
+    waiting, seen = [root], set()
+    while waiting:
+        if (real := (here := waiting.pop()).resolve()) in seen:
+            continue
+        seen.add(real)
+        folders = []
+        for name in sorted(os.listdir(here)):
+            path, folded = os.path.join(here, name), name.casefold()
+            if name.startswith(_CLUTTER):
+                continue
+            if os.path.isdir(path):
+                folders.append(Path(path))
+            elif folded.endswith(_SUFFIXES) or (
+                not folded.endswith(_DOCUMENTS) and _is_image(path)
+            ):
+                yield Path(path)
+        waiting += reversed(folders)
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
@@ -95,11 +116,11 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise refusal(str(folder), reason, remedy) from error
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    if not entry.is_file():  # Opening a pipe would wait for ever.
+def _is_image(entry: os.DirEntry[str] | str) -> bool:
+    if not os.path.isfile(entry):  # Opening a pipe would wait for ever.
         return False
     try:
-        Image.open(entry.path, formats=_FORMATS).close()
+        Image.open(os.fspath(entry), formats=_FORMATS).close()
     except Image.DecompressionBombError:
         return True  # Decoding will name it.
     except (OSError, ValueError):

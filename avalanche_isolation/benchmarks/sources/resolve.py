@@ -36,7 +36,7 @@ def open_source(
             return replace(read_known(source, root, download), public=True)
     if isinstance(source, str | os.PathLike) and source:
         path = Path(os.path.expanduser(locate(source, root)))
-        if _holds_text(path):
+        if holds_text(path):
             remedy = (
                 "name a model for text, as backbone= or with --model, or pass "
                 "tokenizer="
@@ -70,7 +70,8 @@ def locate(source: Any, root: Path) -> Any:
     return root / source if elsewhere and os.path.exists(root / source) else source
 
 
-def _holds_text(path: Path) -> bool:
+def holds_text(path: Path) -> bool:
+    """Whether a path is a table, or a folder of ``train`` and ``test`` tables."""
     if os.path.isdir(path):
         named = any(table.stem.casefold() in TRAIN_NAMES for table in tables_in(path))
         return named and not any(entry.is_dir() for entry in path.glob("[!.]*"))

@@ -36,8 +36,9 @@ _NAMES = {
         *("label", "labels", "class", "category", "target", "intent", "sentiment"),
         *("topic", "tag"),
     ),
+    "path": ("path", "file", "filename", "file_name", "image", "photo", "input"),
 }
-_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed: 0")
+ROW_NUMBERS = ("", "id", "idx", "index", "unnamed: 0")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _LAYOUT = (
     "give a .csv, .tsv or .jsonl file, or a folder with such files named train and "
@@ -113,13 +114,13 @@ def _rows(
     table = read_table(file)
     columns = list(table.columns)
     found = {
-        "text": _column(file, columns, "text", text_column, label_column),
-        "label": _column(file, columns, "label", label_column, text_column),
+        "text": find_column(file, columns, "text", text_column, label_column),
+        "label": find_column(file, columns, "label", label_column, text_column),
     }
     others = [
         name
         for name in columns
-        if name not in found.values() and name.casefold() not in _ROW_NUMBERS
+        if name not in found.values() and name.casefold() not in ROW_NUMBERS
     ]
     missing = [role for role, name in found.items() if name is None]
     if len(missing) == len(others) == 1:
@@ -161,7 +162,7 @@ def _folded(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
-def _column(
+def find_column(
     file: Path, columns: list[str], role: str, given: str | None, taken: str | None
 ) -> str | None:
     """Find the column that was asked for, or the only one with a usual name."""

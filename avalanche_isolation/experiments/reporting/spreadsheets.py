@@ -5,10 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
+from avalanche_isolation._names import as_cell
 from avalanche_isolation.experiments.reporting.summary import (
     MEASURES,
     Difference,
@@ -69,9 +69,7 @@ def _csv(rows: Iterable[dict[str, Any]]) -> str:
     def field(value: Any) -> Any:
         if isinstance(value, float):
             return float(f"{round(value, 10):.7g}") + 0.0
-        if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
-            return f"'{value}"  # A spreadsheet would run it as a formula.
-        return value
+        return as_cell(value) if isinstance(value, str) else value
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

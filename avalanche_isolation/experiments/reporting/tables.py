@@ -14,6 +14,7 @@ from rich.text import Text
 
 from avalanche_isolation._files import readable
 from avalanche_isolation.experiments.protocol.cells import slug
+from avalanche_isolation._names import one_line
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
@@ -264,8 +265,3 @@ def _entry(summary: Summary, measure: str) -> str:
     if value is not None and not with_sd:
         value = Spread(value.mean * factor, None)
     return plus_minus(value, decimals)
-
-
-def one_line(text: str) -> str:
-    """Replace line breaks and other control characters with a space."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)

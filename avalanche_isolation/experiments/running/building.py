@@ -65,20 +65,6 @@ class Site:
     trust_remote_code: bool = False
 
 
-def choose_device(name: str) -> str:
-    """Check a device's name; ``auto`` is CUDA or else MPS, where there is one."""
-    if name == "auto":
-        if torch.cuda.is_available():
-            return "cuda"
-        return "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = f"{name!r} cannot be used ({str(error).splitlines()[0]:.100})"
-        raise refusal("device", reason, "give auto, cpu, mps or cuda:N") from None
-    return name
-
-
 def open_backbone(model: Part | None, site: Site) -> Backbone | None:
     """Describe a study's model, if it is a published one or a folder."""
     if model is None or not (source := pretrained_source(model.name, site.folder)):

@@ -52,7 +52,7 @@ def _parallel(cells: list[Cell], out: Path, site: Site, jobs: int) -> Iterator[O
 
 
 def _attempt(cell: Cell, out: Path, site: Site, driver: int) -> Outcome:
-    _prepare_process(driver)
+    prepare_process(driver)
     try:
         run_cell(cell, out, site)
     except IsolationError as error:
@@ -73,7 +73,8 @@ def keep_freed_memory() -> None:
 
 
 @cache
-def _prepare_process(driver: int) -> None:
+def prepare_process(driver: int) -> None:
+    """Set up the allocator, and have a worker end with the process ``driver``."""
     keep_freed_memory()
     if os.getpid() != driver and os.name == "posix":
         threading.Thread(target=_exit_with, args=(driver,), daemon=True).start()

@@ -8,9 +8,10 @@ import shutil
 import site as python_site
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -69,11 +70,8 @@ class RayBackend:
             data_root=user_path(site.data_root or "data").absolute(),
             device=self.device,
         )
-        home = None if self.address else str(Path.home())
-        with self._connected() as ray:
-            task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=self.retries)
-            run = task(_run_there)
-            waiting = {run.remote(cell, there, home): cell.key for cell in cells}
+        with self.remote(_run_there) as (ray, run):
+            waiting = {run(cell, there): cell.key for cell in cells}
             while waiting:
                 (done,), _ = ray.wait(list(waiting))
                 key = waiting.pop(done)
@@ -81,6 +79,14 @@ class RayBackend:
                     yield key, _keep(ray.get(done), out)
                 except ray.exceptions.RayError as error:
                     yield key, _fault(error, out, key, self.retries)
+
+    @contextmanager
+    def remote(self, function: Callable[..., Any]) -> Iterator[tuple[Any, Any]]:
+        """Connect, and yield Ray and what starts a call of ``function`` on a worker."""
+        home = None if self.address else str(Path.home())
+        with self._connected() as ray:
+            task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=self.retries)
+            yield ray, partial(task(_at_home).remote, home, function)
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -136,10 +142,14 @@ def _as_configured(home: Path) -> Any:
     )
 
 
-def _run_there(cell: Cell, site: Site, home: str | None) -> list[Result] | str:
-    """A cell's results, or the reason why it was refused."""
+def _at_home(home: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
     if home is not None:
         os.environ["HOME"] = home
+    return function(*arguments)
+
+
+def _run_there(cell: Cell, site: Site) -> list[Result] | str:
+    """A cell's results, or the reason why it was refused."""
     from avalanche_isolation.experiments.running.cell_run import run_cell
     from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
 

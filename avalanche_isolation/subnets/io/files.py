@@ -100,6 +100,12 @@ def _checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
+def checksum(tree: Mapping[str, Any]) -> str:
+    """Eight digits that depend on a tree's content alone."""
+    header, tensors = flatten(tree)
+    return _checksum(header, {k: t.cpu().contiguous() for k, t in tensors.items()})
+
+
 def write(path: str | os.PathLike[str], tree: Mapping[str, Any]) -> None:
     """Write a tree, so that a crash leaves the old file or the new one."""
     if user_path(path).is_dir():

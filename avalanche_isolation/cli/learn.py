@@ -1,0 +1,104 @@
+"""The ``learn`` command."""
+
+from typing import Annotated
+
+import typer
+
+from avalanche_isolation._errors import IsolationError
+from avalanche_isolation.cli.options import (
+    Backend,
+    Device,
+    Folder,
+    GpusPerCell,
+    ImageSize,
+    LabelColumn,
+    RayAddress,
+    Retries,
+    SkipUnreadable,
+    TextColumn,
+    TrainLimit,
+    TrustRemoteCode,
+    option,
+)
+from avalanche_isolation.cli.output import in_flags, say
+
+
+def learn(
+    folder: Folder,
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="SOURCE...", help="Image folders, or tables of text."),
+    ],
+    task: Annotated[str | None, option("The name [the source's].", "NAME")] = None,
+    backbone: Annotated[
+        str | None,
+        option(
+            "For the first task: a published model or its folder; or cnn, cnn8, "
+            "lenet5, resnet18 or mlp, which need no download "
+            "[facebook/dinov2-small, or sentence-transformers/all-MiniLM-L6-v2].",
+            "NAME",
+        ),
+    ] = None,
+    image_size: ImageSize = None,
+    epochs: Annotated[
+        int | None, option("Epochs [at most 5; from scratch, 9 to 60].", "N")
+    ] = None,
+    train_limit: TrainLimit = None,
+    seed: Annotated[int, option("The seed [0].", "N")] = 0,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    skip_unreadable: SkipUnreadable = False,
+    trust_remote_code: TrustRemoteCode = False,
+    device: Device = "auto",
+    jobs: Annotated[
+        int | None,
+        option("Sources at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
+    ] = None,
+    backend: Backend = "joblib",
+    ray_address: RayAddress = None,
+    gpus_per_cell: GpusPerCell = None,
+    retries: Retries = None,
+) -> None:
+    """Add a task for each source, or improve the task of that name.
+
+    Later calls need neither the old data nor the first call's options.
+    """
+    from avalanche_isolation.cli.request import (
+        check_backend,
+        image_settings,
+        ray_backend,
+    )
+
+    check_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
+    size = image_settings(image_size)["image_size"]
+
+    from avalanche_isolation.learner import Learner
+
+    ray = None
+    if backend == "ray":
+        ray = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
+    reports = []
+    with in_flags():
+        learner = Learner(folder, device=device, trust_remote_code=trust_remote_code)
+        try:
+            reports = learner.learn(
+                *sources,
+                task=task,
+                backbone=backbone,
+                image_size=size,
+                epochs=epochs,
+                train_limit=train_limit,
+                seed=seed,
+                text_column=text_column,
+                label_column=label_column,
+                skip_unreadable=skip_unreadable,
+                jobs=jobs,
+                ray=ray,
+                progress=True,
+            )
+        except IsolationError as error:
+            reports = getattr(error, "learned", [])
+            raise
+        finally:
+            for report in reports:
+                say(str(report))

@@ -1,0 +1,32 @@
+"""The ``merge`` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from avalanche_isolation._names import one_line
+from avalanche_isolation.cli.options import Folder, expanded, option
+from avalanche_isolation.cli.output import say
+
+
+def merge(
+    folder: Folder,
+    others: Annotated[
+        list[Path],
+        typer.Argument(metavar="OTHER...", help="Model folders on the same backbone."),
+    ],
+    out: Annotated[
+        Path | None,
+        option(
+            "Join them all there, and leave FOLDER as it is.", "DIR", callback=expanded
+        ),
+    ] = None,
+) -> None:
+    """Add the tasks of other model folders to FOLDER, which may be new."""
+    from avalanche_isolation.learner import Learner
+
+    learner = Learner(out or folder, device="cpu")
+    added = learner.merge(*([folder] if out else []), *others)
+    tasks = ", ".join(learner.tasks) or "none"
+    say(one_line(f"Added {', '.join(added) or 'nothing'}. Tasks: {tasks}"))

@@ -1,0 +1,115 @@
+"""What ``learn`` takes a request to mean: the task's name, and the base."""
+
+from __future__ import annotations
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation._files import user_path
+from avalanche_isolation._names import one_line, suggest
+from avalanche_isolation.benchmarks.sources.resolve import holds_text
+from avalanche_isolation.benchmarks.sources.source import (
+    TEST_NAMES,
+    TRAIN_NAMES,
+    class_name,
+)
+from avalanche_isolation.learner import bases
+from avalanche_isolation.learner.bases import NETWORKS, Origin
+from avalanche_isolation.learner.manifest import Manifest
+from avalanche_isolation.models.backbones import Backbone
+
+_LONGEST_NAME = 200
+_ANOTHER = "leave it out, or learn into another folder"
+
+
+def located(source: Any) -> str:
+    """A source's path, which any process can follow; or else a known source's name."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        remedy = "give the path of an image folder, an .npz file or a table"
+        raise refusal("source", f"{source!r:.60} is no path", remedy)
+    path = user_path(source)
+    return os.path.abspath(path) if path.exists() else os.fspath(source)
+
+
+def source_name(source: str) -> str:
+    """The name of a source's task. ``birds/train`` is named after its folder."""
+    path = Path(source)
+    name = path.name if path.is_dir() else path.stem
+    part = name.casefold() in (*TRAIN_NAMES, *TEST_NAMES)
+    return class_name(path.parent.name if part and path.parent.name else name)
+
+
+def task_name(given: Any, source: str) -> str:
+    """The name that the user gave, or else the source's."""
+    name = source_name(source) if given is None else given
+    fits = isinstance(name, str) and name.strip() and len(name) <= _LONGEST_NAME
+    if not fits or one_line(name) != name:
+        remedy = f"pass task= with one line of up to {_LONGEST_NAME} characters"
+        raise refusal("task", f"{name!r:.60} is no name for a task", remedy)
+    return class_name(name)
+
+
+def modality_of(source: str) -> str:
+    """``"text"`` for tables, and ``"image"`` for all else."""
+    return "text" if holds_text(Path(source)) else "image"
+
+
+def check_modality(source: str, modality: str, model: str) -> None:
+    """Refuse images for a model of text, and the reverse."""
+    if os.path.exists(source) and modality_of(source) != modality:
+        reason = f"it is no source of {modality}s, which {model} reads"
+        remedy = "keep images and text in two model folders, each with its backbone"
+        raise refusal(source, reason, remedy)
+
+
+def new_origin(name: Any, image_size: Any, modality: str, trust: bool) -> Origin:
+    """The base of a new model. Without a ``name`` it is the default for its inputs."""
+    if name is None:
+        if find_spec("transformers") is None:
+            remedy = 'run pip install "avalanche_isolation[pretrained]"'
+            remedy += ", or pass backbone=cnn" if modality == "image" else ""
+            raise refusal("backbone", "the default one needs transformers", remedy)
+        name = bases.DEFAULTS[modality]
+    if name in NETWORKS:
+        return bases.network_origin(name, image_size, {})
+    if isinstance(name, str) and "/" not in name and not user_path(name).exists():
+        remedy = f"give OWNER/NAME or a folder, or {suggest(name, NETWORKS)}"
+        raise refusal("backbone", f"{name!r} is unknown", remedy)
+    return bases.backbone_origin(_opened(name, trust), image_size)
+
+
+def _opened(name: Any, trust: bool) -> Backbone:
+    revision = None
+    if isinstance(name, str) and "@" in name and not user_path(name).exists():
+        name, _, revision = name.rpartition("@")
+    return Backbone.open(name, revision=revision, trust_remote_code=trust)
+
+
+def check_repeated(manifest: Manifest, name: Any, image_size: Any, trust: bool) -> None:
+    """Refuse options that the model's first task has settled otherwise."""
+    base = manifest.base
+    if manifest.method not in ("graft", "grapa-plus"):
+        reason = f"it was trained with {manifest.method}, which learn does not continue"
+        raise refusal("model", reason, "learn into another folder")
+    own = manifest.preprocessing.get("image_size")
+    if image_size is not None and _sides(image_size) != _sides(own):
+        reason = f"the model's is {own}, not {image_size}" if own else "it reads text"
+        raise refusal("image_size", reason, _ANOTHER)
+    if name is None or (name == base.name and not user_path(name).is_dir()):
+        return
+    if name not in NETWORKS and (user_path(name).is_dir() or "@" in str(name)):
+        given = _opened(name, trust)
+        pin = bases.files_hash(given) if given.local else given.revision
+        if pin == (base.sha256 if given.local else base.revision):
+            return
+        name = f"{name} ({pin[:12]})"
+    elif name == base.name:
+        return
+    raise refusal("backbone", f"the model is built on {base}, not on {name}", _ANOTHER)
+
+
+def _sides(size: Any) -> list[Any]:
+    return list(size) if isinstance(size, list | tuple) else [size, size]

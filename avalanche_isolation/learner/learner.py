@@ -1,0 +1,231 @@
+"""``Learner``: the commands of a model folder, in Python."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from avalanche_isolation._errors import IsolationError, check_count, raise_any, refusal
+from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE, check_range
+from avalanche_isolation.benchmarks.sources.source import class_name
+from avalanche_isolation.learner import editing
+from avalanche_isolation.learner.answering import Answerer
+from avalanche_isolation.learner.bases import Origin
+from avalanche_isolation.learner.folder import ModelFolder
+from avalanche_isolation.learner.inputs import LIST_SUFFIXES, items_of
+from avalanche_isolation.learner.manifest import Manifest
+from avalanche_isolation.learner.outcomes import Learned, Prediction
+from avalanche_isolation.learner.predicting import Opened, Preparer, predictions
+from avalanche_isolation.learner.stores import Stored
+from avalanche_isolation.subnets.devices import choose_device
+
+if TYPE_CHECKING:
+    from avalanche_isolation.experiments.running.ray_backend import RayBackend
+
+_Path = str | os.PathLike[str]
+
+
+class Learner:
+    """A model folder that learns tasks from image folders or tables of text.
+
+    Every call works on the folder as it is then, whoever has changed it.
+
+    :param folder: It need not exist before the first :meth:`learn`.
+    :param device: ``"auto"`` is CUDA or else MPS, where there is one.
+    :param trust_remote_code: Run the code that a published backbone brings along.
+    """
+
+    def __init__(
+        self, folder: _Path, *, device: str = "auto", trust_remote_code: bool = False
+    ):
+        self._folder = ModelFolder(folder)
+        self._device, self._trust = choose_device(str(device)), trust_remote_code
+        self._base: tuple[Any, nn.Module, Any] | None = None
+        self._opened: dict[str | None, Opened] = {}
+
+    def __repr__(self) -> str:
+        return f"Learner({str(self._folder.path)!r})"
+
+    @property
+    def tasks(self) -> dict[str, list[str]]:
+        """The names of each task's classes."""
+        if (manifest := self._folder.find()) is None:
+            return {}
+        return {name: list(manifest.classes(name).values()) for name in manifest.tasks}
+
+    def learn(
+        self,
+        *sources: _Path,
+        task: str | None = None,
+        backbone: _Path | None = None,
+        image_size: int | tuple[int, int] | None = None,
+        epochs: int | None = None,
+        train_limit: int | None = None,
+        seed: int = 0,
+        text_column: str | None = None,
+        label_column: str | None = None,
+        skip_unreadable: bool = False,
+        jobs: int | None = None,
+        ray: RayBackend | None = None,
+        progress: bool = False,
+    ) -> list[Learned]:
+        """Add a task for each source, or improve the task that has its name.
+
+        :param sources: Image folders, ``.npz`` files or tables of text. One without a
+            test part holds out a tenth of its samples for the report.
+        :param task: The name; by default each source's own.
+        :param backbone: For the first task: a published model (``NAME`` or
+            ``NAME@REVISION``) or its folder, on which :class:`Graft` learns; or
+            ``"cnn"``, ``"cnn8"``, ``"lenet5"``, ``"resnet18"`` or ``"mlp"``, which
+            :class:`GRAPAPlus` trains from scratch. The default is DINOv2-small for
+            images and all-MiniLM-L6-v2 for text.
+        :param image_size: For the first task; by default the backbone's, or 32.
+        :param epochs: By default at most 5 on a backbone, and 9 to 60 from scratch.
+        :param train_limit: The most samples to train on, and to test on.
+        :param jobs: How many sources a backbone learns at once; by default the cores,
+            up to 4, or 1 on a GPU.
+        :param ray: Where they train, if not in processes of this machine.
+        :param progress: Show progress on standard error.
+        :raises IsolationError: For the sources that cannot be learned, once the others
+            have been. Its ``learned`` holds the reports of those.
+        """
+        from avalanche_isolation.learner import choosing
+
+        if len(sources) == 1 and isinstance(sources[0], list | tuple):
+            sources = tuple(sources[0])
+        if not sources:
+            raise refusal("learn", "there is no source", "give a folder or a table")
+        counts = {"epochs": epochs, "train_limit": train_limit, "jobs": jobs}
+        sides: Any = (
+            image_size if isinstance(image_size, list | tuple) else [image_size]
+        )
+        raise_any(
+            *(check_count(name, n) for name, n in counts.items() if n is not None),
+            *(
+                check_range("image_size", side, 1, MAX_IMAGE_SIZE)
+                for side in ({*sides} if image_size is not None else ())
+            ),
+            check_range("seed", seed, 0, 2**32 - 1),
+        )
+        paths = list(map(choosing.located, sources))
+        requests = [(choosing.task_name(task, path), path) for path in paths]
+        self._folder.find()  # Refuse a wrong folder before the slow imports.
+
+        from avalanche_isolation.learner.learning import Course
+
+        reading = {
+            "train_limit": train_limit,
+            "test_limit": train_limit,
+            "text_column": text_column,
+            "label_column": label_column,
+            "skip_unreadable": skip_unreadable,
+        }
+        settings = {"reading": reading, "epochs": epochs, "seed": seed}
+        settings |= {"device": self._device, "progress": "auto" if progress else None}
+        base = backbone, image_size, self._trust
+        course = Course(self._folder, *base, settings, jobs, ray)
+        course.run(requests)
+        learned = [report for _, report in sorted(course.learned.items())]
+        if course.problems:
+            error = IsolationError(dict.fromkeys(course.problems))
+            vars(error)["learned"] = learned
+            raise error
+        return learned
+
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        task: str | None = None,
+        unknown: bool | None = None,
+        column: str | None = None,
+    ) -> list[Prediction]:
+        """Name the task and the label of each input, in their order.
+
+        :param inputs: One input or many. Images are paths of files, folders or tables
+            that list files, or PIL images or arrays. For a model of text a string is
+            always a text, and a table is given as a ``pathlib.Path``.
+        :param task: The task of all inputs. Otherwise each one's is found.
+        :param unknown: Check for inputs that are unlike every task, or unlike ``task``.
+            By default this is done only without ``task``, where it costs nothing more.
+        :param column: The column of the tables that holds the inputs.
+        :return: An input that cannot be read has an ``error``, and no answer.
+        """
+        return list(self.stream(inputs, task=task, unknown=unknown, column=column))
+
+    def stream(
+        self,
+        inputs: Any,
+        *,
+        task: str | None = None,
+        unknown: bool | None = None,
+        column: str | None = None,
+        window: int | None = None,
+    ) -> Iterator[Prediction]:
+        """Like :meth:`predict`, in bounded memory, from one state of the folder.
+
+        :param window: How many inputs are read before they are answered.
+        """
+        raise_any([] if window is None else check_count("window", window))
+        opened = self._open(task)
+        modality = opened.manifest.base.modality
+        named = isinstance(inputs, str) and inputs.lower().endswith(LIST_SUFFIXES)
+        if named and modality == "text":
+            warnings.warn("A string is a text. Give a table as a Path.", stacklevel=3)
+        items = items_of(inputs, modality, column)
+        unknown = task is None if unknown is None else unknown
+        return predictions(items, opened.preparer, opened.answerer, unknown, window)
+
+    def forget(self, task: str, *, last: bool = False) -> None:
+        """Remove a task. On a backbone, that leaves the model that never learned it.
+
+        :param last: Undo only the newest :meth:`learn` of it.
+        """
+        editing.forget(self._folder, class_name(task), last, self._trust)
+
+    def merge(self, *others: _Path) -> list[str]:
+        """Add the tasks of other folders on the same backbone, as if learned here.
+
+        :return: The names of the tasks that are new or improved.
+        """
+        if not others:
+            raise refusal("merge", "there is no folder to add", "give at least one")
+        return editing.merge(self._folder, list(map(ModelFolder, others)))
+
+    def _open(self, task: str | None) -> Opened:
+        """One task or all, as the folder holds them now."""
+        task = None if task is None else class_name(task)
+
+        def read(manifest: Manifest) -> Opened:
+            kept = {k: v for k, v in self._opened.items() if v.manifest == manifest}
+            if task in kept:
+                return kept[task]
+            if not manifest.tasks:
+                raise refusal(str(path), "it holds no task", "learn one first")
+            names = manifest.tasks if task is None else [task]
+            stored = Stored.read(path, manifest, names)
+            network, tokenizer = self._built(manifest)
+            answerer = Answerer(stored.on(network), self._device)
+            opened = Opened(manifest, Preparer(manifest, tokenizer), answerer)
+            # Each may hold dense weights, so only one task stays beside them all.
+            self._opened = {k: v for k, v in kept.items() if None in (k, task)}
+            self._opened[task] = opened
+            return opened
+
+        path = self._folder.path
+        return self._folder.read(read)
+
+    def _built(self, manifest: Manifest) -> tuple[nn.Module, Any]:
+        """The base, and its tokenizer if it reads text."""
+        key, base = (manifest.base, manifest.preprocessing), self._base
+        if base is None or base[0] != key:
+            origin = Origin.of(self._folder.path, manifest, self._trust)
+            network, backbone = origin.build(), origin.backbone
+            text = backbone is not None and backbone.modality == "text"
+            base = key, network, backbone.tokenizer() if backbone and text else None
+        self._base = base
+        return base[1:]

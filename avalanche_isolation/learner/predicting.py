@@ -1,0 +1,100 @@
+"""Answering a stream of inputs in order, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from avalanche_isolation._errors import IsolationError
+from avalanche_isolation.benchmarks.preparation import prepare
+from avalanche_isolation.learner.answering import BATCH, Answerer
+from avalanche_isolation.learner.inputs import Item
+from avalanche_isolation.learner.manifest import Manifest
+from avalanche_isolation.learner.outcomes import Prediction
+from avalanche_isolation.subnets.batches import Inputs
+
+# The inputs in memory at once. With more, each task's share fills whole batches, and
+# texts of one length go together.
+_WINDOWS = {"image": 4 * BATCH, "text": 16 * BATCH}
+
+
+class Preparer:
+    """Prepares inputs as a model's training data was.
+
+    :param tokenizer: The backbone's, for text.
+    """
+
+    def __init__(self, manifest: Manifest, tokenizer: Any):
+        parts = (part for parts in manifest.tasks.values() for part in parts)
+        depths = sorted({depth for part in parts for depth in part.bit_depths})
+        own = {"bit_depths": depths} if tokenizer is None else {"tokenizer": ""}
+        self.preprocessing, self.tokenizer = manifest.preprocessing | own, tokenizer
+        self.window = _WINDOWS[manifest.base.modality]
+
+    def __call__(
+        self, items: Sequence[Item]
+    ) -> tuple[Inputs, list[int], dict[int, str]]:
+        """A batch, the item behind each of its rows, and why the others have none."""
+        errors = {i: item.error for i, item in enumerate(items) if item.error}
+        rows = [i for i in range(len(items)) if i not in errors]
+        if not rows:
+            return None, rows, errors
+        if self.tokenizer is not None:
+            texts = [items[i].value for i in rows]
+            x = prepare(texts, self.preprocessing, tokenizer=self.tokenizer)
+            order = (
+                x.get("attention_mask", x["input_ids"] != 0).sum(1).argsort(stable=True)
+            )
+            rows = [rows[i] for i in order.tolist()]
+            return {key: value[order] for key, value in x.items()}, rows, errors
+        # Pillow releases the interpreter's lock while it decodes.
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            images = dict(
+                zip(rows, pool.map(self._image, (items[i] for i in rows)), strict=True)
+            )
+        errors |= {i: why for i, why in images.items() if isinstance(why, str)}
+        rows = [i for i in rows if i not in errors]
+        return torch.cat([images[i] for i in rows]) if rows else None, rows, errors
+
+    def _image(self, item: Item) -> Any:
+        try:
+            return prepare([item.value], self.preprocessing)
+        except IsolationError as error:
+            return error.problems[0].reason.replace(f" {str(item.value)!r}", "")
+
+
+class Opened(NamedTuple):
+    """Some tasks of a model in one of its states, ready for inputs."""
+
+    manifest: Manifest
+    preparer: Preparer
+    answerer: Answerer
+
+
+def predictions(
+    items: Iterable[Item],
+    preparer: Preparer,
+    answerer: Answerer,
+    unknown: bool,
+    window: int | None = None,
+) -> Iterator[Prediction]:
+    """Yield one prediction for each item."""
+    remaining = iter(items)
+    while some := list(islice(remaining, window or preparer.window)):
+        x, rows, errors = preparer(some)
+        found = {i: Prediction(some[i].name, error=why) for i, why in errors.items()}
+        if rows:
+            answers = answerer(x, unknown=unknown)
+            flags = [None] * len(rows)
+            columns = (
+                *(column.tolist() for column in answers[:3]),
+                flags if answers.unknown is None else answers.unknown.tolist(),
+            )
+            for i, task, output, probability, flag in zip(rows, *columns, strict=True):
+                name, label = answerer.names[task], answerer.classes[task][output]
+                found[i] = Prediction(some[i].name, name, label, probability, flag)
+        yield from (found[i] for i in range(len(some)))
