@@ -11,7 +11,7 @@ from avalanche_isolation._names import one_line
 class Stages:
     """A bar on a terminal's standard error, and otherwise a line for each stage.
 
-    :param style: ``"auto"``; ``"lines"``, where processes share a terminal; or ``None``.
+    :param style: ``"auto"``; ``"lines"``, if processes share a terminal; or ``None``.
     """
 
     def __init__(self, task: str, style: str | None):

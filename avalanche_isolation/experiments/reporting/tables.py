@@ -13,8 +13,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from avalanche_isolation._files import readable
-from avalanche_isolation.experiments.protocol.cells import slug
 from avalanche_isolation._names import one_line
+from avalanche_isolation.experiments.protocol.cells import slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
