@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,17 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder in ``parent``, from which finished files can be moved."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with (
+        errors_naming(parent),
+        tempfile.TemporaryDirectory(".tmp", ".staging.", parent) as folder,
+    ):
+        yield Path(folder)
 
 
 def readable(text: str, encoding: str = "utf-8") -> str:

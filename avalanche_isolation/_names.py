@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
@@ -31,6 +31,13 @@ def as_cell(text: str) -> str:
 def one_line(text: str) -> str:
     """Replace line breaks and other control characters with a space."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a plain table."""
+    cells = [list(map(one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _letters(name: str) -> str:

@@ -8,6 +8,8 @@ import typer
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.cli.data import data
+from avalanche_isolation.cli.evaluate import evaluate
+from avalanche_isolation.cli.export import export
 from avalanche_isolation.cli.forget import forget
 from avalanche_isolation.cli.inspect import inspect
 from avalanche_isolation.cli.learn import learn
@@ -27,13 +29,15 @@ app = typer.Typer(
 )
 app.command()(learn)
 app.command()(predict)
+app.command()(evaluate)
+app.command()(inspect)
 app.command()(forget)
 app.command()(merge)
+app.command()(export)
 app.command()(run)
 app.command()(report)
 app.command("list")(list_names)
 app.command()(data)
-app.command()(inspect)
 
 
 def main() -> None:

@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-import typer
-
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.cli.options import (
     Backend,
@@ -12,6 +10,7 @@ from avalanche_isolation.cli.options import (
     GpusPerCell,
     ImageSize,
     LabelColumn,
+    LabelledSources,
     RayAddress,
     Retries,
     SkipUnreadable,
@@ -25,10 +24,7 @@ from avalanche_isolation.cli.output import in_flags, say
 
 def learn(
     folder: Folder,
-    sources: Annotated[
-        list[str],
-        typer.Argument(metavar="SOURCE...", help="Image folders, or tables of text."),
-    ],
+    sources: LabelledSources,
     task: Annotated[str | None, option("The name [the source's].", "NAME")] = None,
     backbone: Annotated[
         str | None,

@@ -52,6 +52,10 @@ GpusPerCell = Annotated[
 ]
 Retries = Annotated[int | None, option("On Ray, after a worker dies [2].", "N", min=0)]
 Folder = Annotated[Path, typer.Argument(help="The model's folder.", callback=expanded)]
+LabelledSources = Annotated[
+    list[str],
+    typer.Argument(metavar="SOURCE...", help="Image folders, or tables of text."),
+]
 TextColumn = Annotated[str | None, option("A table's column of texts.", "NAME")]
 LabelColumn = Annotated[str | None, option("A table's column of labels.", "NAME")]
 SkipUnreadable = Annotated[

@@ -69,6 +69,9 @@ def run(
     out: Annotated[
         Path | None, option("The output folder [runs/NAME].", "DIR", callback=expanded)
     ] = None,
+    save_models: Annotated[
+        bool, option("Keep each run's model, in OUT/models.", None, "--save-models")
+    ] = False,
     report: Annotated[bool, option("End by writing the report [yes].")] = True,
 ) -> None:
     """Train and test methods, then print a table and write results and a report.
@@ -96,11 +99,13 @@ def run(
     from avalanche_isolation.experiments.running.building import Site
     from avalanche_isolation.experiments.running.joblib_backend import execute
     from avalanche_isolation.experiments.running.study_run import run_study
+    from avalanche_isolation.learner.studies import save_cell
     from avalanche_isolation.subnets.devices import choose_device
 
     found = choose_device(device)
     root = data_root or protocol.data_root
-    site = Site(protocol.folder, root, download, found, trust_remote_code)
+    saver = save_cell if save_models else None
+    site = Site(protocol.folder, root, download, found, trust_remote_code, saver)
     out = out or Path("runs", protocol.name.partition("~")[0])
     at_once = jobs or (min(cpu_count(), 4) if found == "cpu" else 1)
     runs: Any = partial(execute, jobs=at_once)
@@ -108,6 +113,8 @@ def run(
         runs = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
     failures = run_study(protocol, out, site, runs, console(stderr=True))
     publish(out, protocol.name, None, out if report else None)
+    if save_models:
+        say(f"Models: {out / 'models'}, under the names in the column cell")
     for failure in failures:
         say(f"Failed: {failure.label}: {failure.reason}", stderr=True)
     raise typer.Exit(1 if failures else 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +32,6 @@ class Answers(NamedTuple):
     :param tasks: The position of the task that answered.
     :param classes: That task's output.
     :param probabilities: Of the class, and of the task too where that was not told.
-    :param routed: The position of the task that the router ranks first.
     :param unknown: If it was asked for and the router can tell.
     :param features: The router's, if it ran.
     """
@@ -41,7 +39,6 @@ class Answers(NamedTuple):
     tasks: Tensor
     classes: Tensor
     probabilities: Tensor
-    routed: Tensor
     unknown: Tensor | None
     features: list[Tensor] | None
 
@@ -78,7 +75,7 @@ class Answerer:
         """What scores the subnetworks, and what joins their answers."""
         if not self.routes:
             reason = "it was trained without a router, so it cannot choose a task"
-            raise refusal("model", reason, "name one with --task")
+            raise refusal("model", reason, "pass task=")
         return self.finished.reader(self.tasks.router, self.among, self.device)
 
     def outputs(self, place: int) -> list[int]:
@@ -101,6 +98,10 @@ class Answerer:
     def _heads(self) -> list[nn.Module | None]:
         return [self.head_alone(place) for place in range(len(self.among))]
 
+    def holders_of_base(self, features: nn.Module) -> list[nn.Module]:
+        """The copies of the base that the router's ``features`` run."""
+        return [m for m in features.modules() if type(m) is type(self.store.skeleton)]
+
     @contextmanager
     def head_inputs(self, features: nn.Module) -> Iterator[list[Tensor]]:
         """Collect what the head receives, if ``features`` holds a copy of the base."""
@@ -109,8 +110,7 @@ class Answerer:
             module.get_submodule(path).register_forward_pre_hook(
                 lambda _, inputs: found.append(inputs[0])
             )
-            for module in features.modules()
-            if type(module) is type(self.store.skeleton)
+            for module in self.holders_of_base(features)
             for path in self.store.layout.head.paths[:1]
         ]
         try:
@@ -120,18 +120,13 @@ class Answerer:
                 hook.remove()
 
     @torch.inference_mode()
-    def __call__(
-        self, x: Inputs, told: str | None = None, unknown: bool = False
-    ) -> Answers:
-        """Answer a batch of any size.
-
-        :param told: The task that answers. The router's choice is still reported.
-        """
+    def __call__(self, x: Inputs, unknown: bool = False) -> Answers:
+        """Answer a batch of any size."""
         x, count = batches.move(x, self.device), batches.count(x)
         unknown = unknown and self.knows_unknown
         scores = torch.zeros(count, len(self.among), device=self.device)
         features = evidence = strange = inner = None
-        if unknown or (len(self.among) > 1 and (self.routes or told is None)):
+        if unknown or len(self.among) > 1:
             reader = self.routing[0]
             with self._lock, self.head_inputs(reader.features) as found:
                 parts = [features_of(reader.features, part) for part in _chunks(x)]
@@ -139,15 +134,10 @@ class Answerer:
             inner = torch.cat(found) if len(found) == len(parts) else None
             scores, evidence = batches.move(reader.score(features), self.device)
             strange = reader.familiarity(features).amax(1) < 0 if unknown else None
-        routed = self.owners[scores.argmax(1)]
-        if told is not None:
-            scores = scores.masked_fill(
-                self.owners != self.names.index(told), -math.inf
-            )
         tasks = self.owners[scores.argmax(1)]
         classes, within = self._classify(x, Reading(scores, evidence), inner)
         share = (scores.softmax(1) * (self.owners == tasks[:, None])).sum(1)
-        answers = Answers(tasks, classes, share * within, routed, strange, features)
+        answers = Answers(tasks, classes, share * within, strange, features)
         return batches.map_tensors(Tensor.cpu, answers)
 
     def _classify(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,16 @@ _LONGEST_NAME = 200
 _ANOTHER = "leave it out, or learn into another folder"
 
 
-def located(source: Any) -> str:
+def located(sources: Sequence[Any]) -> list[str]:
+    """The sources of a call, which may have been given as one list."""
+    if len(sources) == 1 and isinstance(sources[0], list | tuple):
+        sources = sources[0]
+    if not sources:
+        raise refusal("source", "there is none", "give an image folder or a table")
+    return list(map(_located, sources))
+
+
+def _located(source: Any) -> str:
     """A source's path, which any process can follow; or else a known source's name."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         remedy = "give the path of an image folder, an .npz file or a table"
@@ -91,8 +101,8 @@ def _opened(name: Any, trust: bool) -> Backbone:
 def check_repeated(manifest: Manifest, name: Any, image_size: Any, trust: bool) -> None:
     """Refuse options that the model's first task has settled otherwise."""
     base = manifest.base
-    if manifest.method not in ("graft", "grapa-plus"):
-        reason = f"it was trained with {manifest.method}, which learn does not continue"
+    if manifest.method != ("grapa-plus" if base.kind == "network" else "graft"):
+        reason = f"learn does not continue {manifest.method} on {base.name}"
         raise refusal("model", reason, "learn into another folder")
     own = manifest.preprocessing.get("image_size")
     if image_size is not None and _sides(image_size) != _sides(own):

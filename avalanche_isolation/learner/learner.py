@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from avalanche_isolation._errors import IsolationError, check_count, raise_any, refusal
+from avalanche_isolation._files import user_path
 from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE, check_range
 from avalanche_isolation.benchmarks.sources.source import class_name
-from avalanche_isolation.learner import editing
+from avalanche_isolation.learner import choosing, editing
 from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.folder import ModelFolder
 from avalanche_isolation.learner.inputs import LIST_SUFFIXES, items_of
 from avalanche_isolation.learner.manifest import Manifest
-from avalanche_isolation.learner.outcomes import Learned, Prediction
+from avalanche_isolation.learner.outcomes import Evaluation, Learned, Prediction
 from avalanche_isolation.learner.predicting import Opened, Preparer, predictions
 from avalanche_isolation.learner.stores import Stored
 from avalanche_isolation.subnets.devices import choose_device
@@ -93,12 +95,7 @@ class Learner:
         :raises IsolationError: For the sources that cannot be learned, once the others
             have been. Its ``learned`` holds the reports of those.
         """
-        from avalanche_isolation.learner import choosing
-
-        if len(sources) == 1 and isinstance(sources[0], list | tuple):
-            sources = tuple(sources[0])
-        if not sources:
-            raise refusal("learn", "there is no source", "give a folder or a table")
+        paths = choosing.located(sources)
         counts = {"epochs": epochs, "train_limit": train_limit, "jobs": jobs}
         sides: Any = (
             image_size if isinstance(image_size, list | tuple) else [image_size]
@@ -111,7 +108,6 @@ class Learner:
             ),
             check_range("seed", seed, 0, 2**32 - 1),
         )
-        paths = list(map(choosing.located, sources))
         requests = [(choosing.task_name(task, path), path) for path in paths]
         self._folder.find()  # Refuse a wrong folder before the slow imports.
 
@@ -179,6 +175,59 @@ class Learner:
         items = items_of(inputs, modality, column)
         unknown = task is None if unknown is None else unknown
         return predictions(items, opened.preparer, opened.answerer, unknown, window)
+
+    def evaluate(
+        self,
+        *sources: _Path,
+        task: str | None = None,
+        page: _Path | None = None,
+        text_column: str | None = None,
+        label_column: str | None = None,
+    ) -> list[Evaluation]:
+        """Count the answers to labelled samples, laid out as for :meth:`learn`.
+
+        :param sources: Of each, the test part is used, or all if it has none.
+        :param task: Their task. By default it is the one that has a source's name, or
+            else the only one that has its classes.
+        :param page: An HTML file for the confusion matrices and the surest mistakes.
+        """
+        from avalanche_isolation.learner import evaluating
+        from avalanche_isolation.learner.page import write_page
+
+        if page is not None and user_path(page).suffix.lower() not in (".html", ".htm"):
+            raise refusal(str(page), "it is no name for a page", "end it in .html")
+        manifest, evaluations = (every := self._open(None)).manifest, []
+        routed = every if every.answerer.routes and len(manifest.tasks) > 1 else None
+        for path in choosing.located(sources):
+            source = evaluating.open_labelled(path, manifest, text_column, label_column)
+            own = self._open(task or evaluating.task_of(path, source.classes, manifest))
+            evaluations.append(evaluating.evaluate(source, own, routed))
+        if page is not None:
+            write_page(page, self._folder.path.absolute().name, evaluations)
+        return evaluations
+
+    def export(self, path: _Path, *, task: str | None = None) -> list[Path]:
+        """Write a model that runs without this package. Return its files.
+
+        :param path: ``NAME.onnx``, beside which ``NAME.json`` gives the class names and
+            the preprocessing. Any other path is a new folder, which gets one task as an
+            ordinary model of timm or transformers.
+        :param task: The only task to write. Otherwise the graph chooses among all.
+        """
+        from avalanche_isolation.learner.library_export import export_task
+        from avalanche_isolation.learner.onnx_export import export_onnx
+
+        folder, path = self._folder.path, user_path(path)
+        if self._device != "cpu":
+            on_cpu = Learner(folder, device="cpu", trust_remote_code=self._trust)
+            return on_cpu.export(path, task=task)
+        if path.resolve().is_relative_to(folder.resolve()):
+            raise refusal(str(path), "it is inside the model's folder", "give another")
+        opened = self._open(task)
+        if path.suffix.lower() == ".onnx":
+            return export_onnx(opened, path, unknown=task is None)
+        origin = Origin.of(folder, opened.manifest, self._trust)
+        return export_task(opened, origin.backbone, path)
 
     def forget(self, task: str, *, last: bool = False) -> None:
         """Remove a task. On a backbone, that leaves the model that never learned it.

@@ -17,7 +17,7 @@ from torch import Tensor
 from avalanche_isolation import benchmarks
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.benchmarks.loading import batch_loader
-from avalanche_isolation.learner import scoring, stores
+from avalanche_isolation.learner import stores
 from avalanche_isolation.learner.answering import BATCH, Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.manifest import Part
@@ -173,8 +173,9 @@ def _tested(
     stages.begin("testing", len(loader))
     features: list[Any] = []
     for x, y, _ in loader:
-        answers = answerer(x, lesson.task, unknown=True)
-        scoring.count(evaluation, answerer, answers, [names[i] for i in y.tolist()])
+        answers = answerer(x, unknown=True)
+        for truth, output in zip(y.tolist(), answers.classes.tolist(), strict=True):
+            evaluation.confusion[names[truth], answerer.classes[0][output]] += 1
         features.append(answers.features or [])
         stages.advance()
     return evaluation, [torch.cat(block) for block in zip(*features, strict=True)]

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from avalanche_isolation._names import one_line
+from avalanche_isolation._names import columns, one_line
 
 _WORST = 3
 _OVERLAP = 0.02  # A smaller share of another task's inputs is not worth a warning.
@@ -43,16 +43,29 @@ class Evaluation:
     """One task's answers to labelled samples.
 
     :param confusion: The number of samples for each true and predicted label.
-    :param routed: The number of samples that the router gives to each task.
-    :param right_untold: Those that get the right task and label without being told.
+    :param routed: The number of samples that go to each task when none is named. It
+        is empty if the model has no choice to make.
+    :param right_routed: Those that then get the right task and label.
     :param mistakes: The wrong answers that were surest, the surest first.
+    :param skipped: The samples that could not be read, and why.
     """
 
     task: str
     confusion: Counter[tuple[str, str]] = field(default_factory=Counter)
     routed: Counter[str] = field(default_factory=Counter)
-    right_untold: int = 0
+    right_routed: int = 0
     mistakes: list[Mistake] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        first = f"{self.task}: {self.accuracy:.1%} of {self.samples:,} samples"
+        if self.routed_accuracy is not None:
+            first += f", and {self.routed_accuracy:.1%} when the task is not named"
+        rows = [
+            [name, f"{right / count:6.1%}", f"{right}/{count}"]
+            for name, (right, count) in self.classes.items()
+        ]
+        return "\n  ".join([one_line(first), *columns(rows)])
 
     @property
     def samples(self) -> int:
@@ -63,6 +76,11 @@ class Evaluation:
     def accuracy(self) -> float:
         """The share of right labels when the task is told."""
         return sum(right for right, _ in self.classes.values()) / self.samples
+
+    @property
+    def routed_accuracy(self) -> float | None:
+        """The share of right tasks and labels when it is not, if there is a choice."""
+        return self.right_routed / self.samples if self.routed else None
 
     @property
     def classes(self) -> dict[str, tuple[int, int]]:

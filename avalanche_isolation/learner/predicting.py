@@ -22,6 +22,14 @@ from avalanche_isolation.subnets.batches import Inputs
 _WINDOWS = {"image": 4 * BATCH, "text": 16 * BATCH}
 
 
+class Prepared(NamedTuple):
+    """A batch, the item behind each of its rows, and why the other items have none."""
+
+    x: Inputs
+    rows: list[int]
+    errors: dict[int, str]
+
+
 class Preparer:
     """Prepares inputs as a model's training data was.
 
@@ -35,22 +43,19 @@ class Preparer:
         self.preprocessing, self.tokenizer = manifest.preprocessing | own, tokenizer
         self.window = _WINDOWS[manifest.base.modality]
 
-    def __call__(
-        self, items: Sequence[Item]
-    ) -> tuple[Inputs, list[int], dict[int, str]]:
-        """A batch, the item behind each of its rows, and why the others have none."""
+    def __call__(self, items: Sequence[Item]) -> Prepared:
+        """Decode images, or tokenize texts and sort them by length."""
         errors = {i: item.error for i, item in enumerate(items) if item.error}
         rows = [i for i in range(len(items)) if i not in errors]
         if not rows:
-            return None, rows, errors
+            return Prepared(None, rows, errors)
         if self.tokenizer is not None:
             texts = [items[i].value for i in rows]
             x = prepare(texts, self.preprocessing, tokenizer=self.tokenizer)
-            order = (
-                x.get("attention_mask", x["input_ids"] != 0).sum(1).argsort(stable=True)
-            )
-            rows = [rows[i] for i in order.tolist()]
-            return {key: value[order] for key, value in x.items()}, rows, errors
+            real = x.get("attention_mask", x["input_ids"] != 0)
+            order = real.sum(1).argsort(stable=True)
+            x = {key: value[order] for key, value in x.items()}
+            return Prepared(x, [rows[i] for i in order.tolist()], errors)
         # Pillow releases the interpreter's lock while it decodes.
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             images = dict(
@@ -58,7 +63,8 @@ class Preparer:
             )
         errors |= {i: why for i, why in images.items() if isinstance(why, str)}
         rows = [i for i in rows if i not in errors]
-        return torch.cat([images[i] for i in rows]) if rows else None, rows, errors
+        x = torch.cat([images[i] for i in rows]) if rows else None
+        return Prepared(x, rows, errors)
 
     def _image(self, item: Item) -> Any:
         try:
@@ -85,16 +91,22 @@ def predictions(
     """Yield one prediction for each item."""
     remaining = iter(items)
     while some := list(islice(remaining, window or preparer.window)):
-        x, rows, errors = preparer(some)
-        found = {i: Prediction(some[i].name, error=why) for i, why in errors.items()}
-        if rows:
-            answers = answerer(x, unknown=unknown)
-            flags = [None] * len(rows)
-            columns = (
-                *(column.tolist() for column in answers[:3]),
-                flags if answers.unknown is None else answers.unknown.tolist(),
-            )
-            for i, task, output, probability, flag in zip(rows, *columns, strict=True):
-                name, label = answerer.names[task], answerer.classes[task][output]
-                found[i] = Prediction(some[i].name, name, label, probability, flag)
-        yield from (found[i] for i in range(len(some)))
+        yield from answered(some, preparer(some), answerer, unknown)
+
+
+def answered(
+    items: Sequence[Item], prepared: Prepared, answerer: Answerer, unknown: bool = False
+) -> list[Prediction]:
+    """The prediction for each of the items that were prepared together."""
+    x, rows, errors = prepared
+    found = {i: Prediction(items[i].name, error=why) for i, why in errors.items()}
+    if rows:
+        answers = answerer(x, unknown)
+        columns = (
+            *(column.tolist() for column in answers[:3]),
+            [None] * len(rows) if answers.unknown is None else answers.unknown.tolist(),
+        )
+        for i, task, output, probability, flag in zip(rows, *columns, strict=True):
+            name, label = answerer.names[task], answerer.classes[task][output]
+            found[i] = Prediction(items[i].name, name, label, probability, flag)
+    return [found[i] for i in range(len(items))]

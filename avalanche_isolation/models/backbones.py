@@ -259,13 +259,17 @@ def _transformers_description(backbone: Backbone) -> Backbone:
     raise refusal(backbone.name, reason, "give a model for images or for text")
 
 
+def image_processor(backbone: Backbone) -> Any:
+    """Load the image processor of a model of transformers."""
+    library = _library("transformers", backbone.name)
+    with _loading(backbone.name), quietly(library):
+        loader = library.AutoImageProcessor
+        return loader.from_pretrained(backbone.name, **backbone._source)
+
+
 def _with_processor(backbone: Backbone) -> Backbone:
     """Read the size, crop and normalisation that the model's image processor has."""
-    library = _library("transformers", backbone.name)
-    with _quiet(library):
-        rule = library.AutoImageProcessor.from_pretrained(
-            backbone.name, **backbone._source
-        ).to_dict()
+    rule = image_processor(backbone).to_dict()
     resized = rule["size"]
     final = (rule.get("do_center_crop") and rule.get("crop_size")) or resized
     height, width = (
@@ -311,7 +315,7 @@ def _timm_classifier(backbone: Backbone, classes: int, size: Any) -> nn.Module:
 
 def _transformers_classifier(backbone: Backbone, classes: int, size: Any) -> nn.Module:
     library = _library("transformers", backbone.name)
-    with _quiet(library):
+    with quietly(library):
         model, report = getattr(
             library, _CLASSIFIERS[backbone.modality]
         ).from_pretrained(
@@ -341,7 +345,7 @@ def _interpolate_positions(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quietly(transformers: Any) -> Iterator[None]:
     """Hide the progress bars, and the report that the head is new."""
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,8 @@ class Site:
 
     :param folder: Where a protocol's relative paths start.
     :param trust_remote_code: Run the code that a pretrained model brings along.
+    :param save_model: If models are kept, what writes one. It takes the strategy, the
+        benchmark, the cell, this site and an empty folder.
     """
 
     folder: Path = Path()
@@ -63,6 +65,7 @@ class Site:
     download: bool = False
     device: str = "cpu"
     trust_remote_code: bool = False
+    save_model: Callable[..., None] | None = None
 
 
 def open_backbone(model: Part | None, site: Site) -> Backbone | None:

@@ -30,6 +30,7 @@ from avalanche_isolation.experiments.running import building, checkpoints
 from avalanche_isolation.experiments.running.course import Course, course_of
 from avalanche_isolation.experiments.running.digests import check_unchanged
 from avalanche_isolation.experiments.running.progress import note_progress, scratch_path
+from avalanche_isolation.experiments.running.saved_models import keep_model, model_path
 from avalanche_isolation.experiments.running.scoring import Examiner, check_finite
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets.objectives import as_objective
@@ -51,6 +52,11 @@ def yielded_cells(cell: Cell, site: building.Site) -> list[Cell]:
     return [cell]
 
 
+def lacks_model(cell: Cell, out: Path, site: building.Site) -> bool:
+    """Whether models are kept, and this cell's is not there."""
+    return site.save_model is not None and not model_path(out, cell.key).exists()
+
+
 def run_cell(cell: Cell, out: Path, site: building.Site) -> None:
     """Write the result of ``cell`` below ``out``, unless another process has."""
     scratch = scratch_path(out, cell.key)
@@ -58,12 +64,16 @@ def run_cell(cell: Cell, out: Path, site: building.Site) -> None:
     lock = scratch.with_suffix(".lock")
     threads = torch.get_num_threads()
     with FileLock(lock):
-        if not result_path(out, cell.key).exists():
+        if not result_path(out, cell.key).exists() or lacks_model(cell, out, site):
             torch.set_num_threads(1)
             try:
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("default", UserWarning)
-                    results = _resumed(cell, site, scratch, caught).run()
+                    session = _resumed(cell, site, scratch, caught)
+                    results = session.run()
+                    if site.save_model is not None:
+                        given = session.strategy, session.benchmark, cell, site
+                        keep_model(out, cell.key, partial(site.save_model, *given))
             finally:
                 torch.set_num_threads(threads)
             for result in results:
@@ -119,7 +129,7 @@ class _Session(SupervisedPlugin):
         benchmark = building.build_benchmark(
             cell.stream, cell.settings, cell.seed, site, cell.model
         )
-        self.stream = benchmark.train_stream
+        self.benchmark, self.stream = benchmark, benchmark.train_stream
         self.course = course_of(self.stream, cell.settings, cell.seed)
         on_test = cell.settings.evaluate_on == "test"
         objective = as_objective(benchmark.info.objective)

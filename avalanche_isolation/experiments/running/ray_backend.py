@@ -20,12 +20,14 @@ from avalanche_isolation._errors import IsolationError, refusal
 from avalanche_isolation._files import user_path, write_text
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result, read, result_path
+from avalanche_isolation.experiments.running import saved_models
 from avalanche_isolation.experiments.running.progress import scratch_path
 
 if TYPE_CHECKING:
     from avalanche_isolation.experiments.running.building import Site
     from avalanche_isolation.experiments.running.joblib_backend import Outcome
 
+_Sent = tuple[list[Result], dict[str, bytes]]
 _LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -76,7 +78,7 @@ class RayBackend:
                 (done,), _ = ray.wait(list(waiting))
                 key = waiting.pop(done)
                 try:
-                    yield key, _keep(ray.get(done), out)
+                    yield key, _keep(ray.get(done), out, key)
                 except ray.exceptions.RayError as error:
                     yield key, _fault(error, out, key, self.retries)
 
@@ -148,8 +150,8 @@ def _at_home(home: str | None, function: Callable[..., Any], *arguments: Any) ->
     return function(*arguments)
 
 
-def _run_there(cell: Cell, site: Site) -> list[Result] | str:
-    """A cell's results, or the reason why it was refused."""
+def _run_there(cell: Cell, site: Site) -> _Sent | str:
+    """A cell's results and its model's files, or the reason why it was refused."""
     from avalanche_isolation.experiments.running.cell_run import run_cell
     from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
 
@@ -159,12 +161,17 @@ def _run_there(cell: Cell, site: Site) -> list[Result] | str:
             run_cell(cell, Path(folder), site)
         except IsolationError as error:
             return str(error)
-        return [read(Result, path) for path in Path(folder).glob("cells/*.json")]
+        results = [read(Result, path) for path in Path(folder).glob("cells/*.json")]
+        model = saved_models.model_path(Path(folder), cell.key)
+        return results, saved_models.pack(model)
 
 
-def _keep(results: list[Result] | str, out: Path) -> str | None:
-    if isinstance(results, str):
-        return results
+def _keep(sent: _Sent | str, out: Path, key: str) -> str | None:
+    if isinstance(sent, str):
+        return sent
+    results, model = sent
+    if model:
+        saved_models.keep_model(out, key, partial(saved_models.unpack, model))
     for result in results:
         shutil.rmtree(scratch_path(out, result.cell.key), ignore_errors=True)
         if not result_path(out, result.cell.key).exists():

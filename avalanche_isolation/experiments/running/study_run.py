@@ -20,7 +20,7 @@ from avalanche_isolation.experiments.results import (
     stored_result,
 )
 from avalanche_isolation.experiments.running.building import Site
-from avalanche_isolation.experiments.running.cell_run import yielded_cells
+from avalanche_isolation.experiments.running.cell_run import lacks_model, yielded_cells
 from avalanche_isolation.experiments.running.joblib_backend import Backend
 from avalanche_isolation.experiments.running.planning import Candidate, Plan, plan_study
 from avalanche_isolation.experiments.running.progress import StudyProgress
@@ -127,9 +127,9 @@ def _missing(
         for turn, cell in enumerate(choice.cells if choice else ()):
             wanted.append((turn + 1, cell, f"{name} / seed {cell.seed}"))
     cells, labels = {}, {}
-    for _, cell, label in sorted(wanted, key=lambda item: item[0]):
-        key = cell.key
-        if key not in failures and stored_result(out, key) is None:
+    for turn, cell, label in sorted(wanted, key=lambda item: item[0]):
+        key, unsaved = cell.key, turn > 0 and lacks_model(cell, out, site)
+        if key not in failures and (unsaved or stored_result(out, key) is None):
             cells[key], labels[key] = cell, label
     for cell in list(cells.values()):
         for free in yielded_cells(cell, site)[:-1]:

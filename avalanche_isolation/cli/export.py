@@ -1,0 +1,31 @@
+"""The ``export`` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from avalanche_isolation.cli.options import Folder, TrustRemoteCode, option
+from avalanche_isolation.cli.output import in_flags, say
+
+
+def export(
+    folder: Folder,
+    out: Annotated[
+        Path,
+        typer.Argument(
+            help="NAME.onnx; or a new folder, for one task as an ordinary model of "
+            "timm or transformers."
+        ),
+    ],
+    task: Annotated[str | None, option("Only this task [all, routed].", "NAME")] = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Write a model that runs without this package."""
+    from avalanche_isolation.learner import Learner
+
+    with in_flags():
+        learner = Learner(folder, device="cpu", trust_remote_code=trust_remote_code)
+        written = learner.export(out, task=task)
+    for path in written:
+        say(f"Wrote {path} ({path.stat().st_size:,} bytes)")

@@ -1,0 +1,114 @@
+"""Answering labelled samples, and counting the answers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from avalanche_isolation._errors import refusal
+from avalanche_isolation._files import readable
+from avalanche_isolation.benchmarks.sources.resolve import open_source
+from avalanche_isolation.benchmarks.sources.source import Source, listed
+from avalanche_isolation.benchmarks.sources.texts import open_texts
+from avalanche_isolation.learner import choosing
+from avalanche_isolation.learner.inputs import Item
+from avalanche_isolation.learner.manifest import Manifest
+from avalanche_isolation.learner.outcomes import Evaluation, Mistake, Prediction
+from avalanche_isolation.learner.predicting import Opened, answered
+
+_MISTAKES = 24
+
+
+def open_labelled(
+    path: str, manifest: Manifest, text_column: str | None, label_column: str | None
+) -> Source:
+    """List a source's samples, as ``learn`` would."""
+    choosing.check_modality(path, manifest.base.modality, manifest.base.name)
+    if manifest.base.modality == "text":
+        source = open_texts(0, path, text_column, label_column)
+    else:
+        source = open_source(0, path, "classification", Path("data"), False)
+    for note in source.notes:
+        warnings.warn(f"{source.name}: {note}", stacklevel=3)
+    return source
+
+
+def task_of(path: str, classes: Sequence[str], manifest: Manifest) -> str:
+    """The task that has the source's name, or else the only one with its classes."""
+    if (name := choosing.source_name(path)) in manifest.tasks:
+        return name
+    fitting = [
+        name
+        for name in manifest.tasks
+        if len(manifest.tasks) == 1 or {*classes} <= {*manifest.classes(name).values()}
+    ]
+    if len(fitting) != 1:
+        remedy = f"pass task= with one of {listed(fitting or list(manifest.tasks))}"
+        raise refusal(path, "neither its name nor its classes tell its task", remedy)
+    return fitting[0]
+
+
+def evaluate(source: Source, own: Opened, every: Opened | None) -> Evaluation:
+    """Test one task on a source's test part, or on all of a source that has none.
+
+    :param every: All the tasks, if the model can choose among several.
+    """
+    (task,) = own.answerer.names
+    evaluation = Evaluation(task, skipped=dict(source.unreadable))
+    _check_classes(source, task, own.answerer.classes[0])
+    samples = enumerate((source.test or source.train).samples())
+    while some := list(islice(samples, own.preparer.window)):
+        items = [Item(_name(row, value), value) for row, (value, _) in some]
+        prepared = own.preparer(items)
+        told = answered(items, prepared, own.answerer)
+        untold: Sequence[Prediction | None] = [None] * len(told)
+        if every is not None:
+            untold = answered(items, prepared, every.answerer)
+        for (_, (value, truth)), answer, routed in zip(some, told, untold, strict=True):
+            _count(evaluation, value, truth, answer, routed)
+        evaluation.mistakes.sort(key=lambda mistake: -mistake.probability)
+        del evaluation.mistakes[_MISTAKES:]
+    for place, why in evaluation.skipped.items():
+        warnings.warn(f"skipped {place}: {why}", stacklevel=3)
+    if not evaluation.samples:
+        raise refusal(source.name, "it has no readable sample", "check its files")
+    return evaluation
+
+
+def _count(
+    evaluation: Evaluation,
+    value: Any,
+    truth: str,
+    told: Prediction,
+    routed: Prediction | None,
+) -> None:
+    if told.label is None or told.probability is None:
+        evaluation.skipped[told.input] = str(told.error)
+        return
+    evaluation.confusion[truth, told.label] += 1
+    if told.label != truth:
+        evaluation.mistakes.append(Mistake(value, truth, told.label, told.probability))
+    if routed is not None:
+        evaluation.routed[str(routed.task)] += 1
+        evaluation.right_routed += (routed.task, routed.label) == (told.task, truth)
+
+
+def _name(row: int, value: Any) -> str:
+    return readable(str(value)) if isinstance(value, str | Path) else f"image {row}"
+
+
+def _check_classes(source: Source, task: str, known: Mapping[int, str]) -> None:
+    others = [name for name in source.classes if name not in known.values()]
+    if others and len(others) == len(source.classes):
+        reason = f"none of its classes, {listed(others)}, is one of task {task!r}"
+        remedy = f"name them as the task does: {listed(list(known.values()))}"
+        raise refusal(source.name, reason, remedy)
+    if others:
+        warnings.warn(
+            f"{source.name}: task {task!r} has not learned {listed(others)}, "
+            "so all such samples count as mistakes",
+            stacklevel=4,
+        )

@@ -1,0 +1,108 @@
+"""Keeping the model that a study's cell has trained."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from avalanche_isolation._files import readable
+from avalanche_isolation.experiments.protocol.cells import Cell
+from avalanche_isolation.experiments.running.building import Site, open_backbone
+from avalanche_isolation.learner import bases, stores, weight_files
+from avalanche_isolation.learner.folder import ModelFolder
+from avalanche_isolation.learner.manifest import Manifest, Part, network_file, task_file
+from avalanche_isolation.models import IsolatedModel
+
+_FILE = "strategy.safetensors"
+
+
+def save_cell(
+    strategy: Any, benchmark: Any, cell: Cell, site: Site, path: Path
+) -> None:
+    """Fill the empty folder ``path``: as a model folder, where one can hold the model.
+
+    Otherwise it gets the strategy's own file, or else the model's ``state_dict``.
+    """
+    model = strategy.model
+    if (origin := _origin(model, benchmark, cell, site)) is not None:
+        _write_folder(model.cpu(), origin, benchmark, cell, ModelFolder(path))
+    elif hasattr(strategy, "save") and hasattr(strategy, "restore"):
+        strategy.save(path / _FILE)
+    else:
+        state = {k: v.cpu().contiguous().clone() for k, v in model.state_dict().items()}
+        save_file(state, path / "state_dict.safetensors")
+
+
+def _origin(model: Any, benchmark: Any, cell: Cell, site: Site) -> bases.Origin | None:
+    """The base of a classifier that a model folder can build again without code."""
+    if not isinstance(model, IsolatedModel):
+        return None
+    store, router = model.dispatcher.store, model.dispatcher.router
+    if (
+        benchmark.info.objective != "classification"
+        or (router is not None and router.name not in stores.ROUTERS)
+        or store.sharing.batch_statistics  # An answer would depend on the other inputs.
+        or "tokenizer" in cell.stream.options
+    ):
+        return None
+    size = benchmark.info.preprocessing.get("image_size")
+    if cell.model.name in bases.NETWORKS:
+        return bases.network_origin(cell.model.name, size, cell.model.options)
+    backbone = open_backbone(cell.model, site)
+    if backbone is None or (backbone.local and backbone.trust_remote_code):
+        return None
+    origin = bases.backbone_origin(backbone, size)
+    tensors = {**store.ledger.values, **store.initial}
+    return bases.with_drawn(origin, {n: tensors[n].cpu() for n in origin.drawn})
+
+
+def _write_folder(
+    model: IsolatedModel,
+    origin: bases.Origin,
+    benchmark: Any,
+    cell: Cell,
+    folder: ModelFolder,
+) -> None:
+    store, router = model.dispatcher.store, model.dispatcher.router
+    preprocessing = stores.portable(benchmark.info.preprocessing)
+    manifest = Manifest(
+        method=cell.method.name, base=origin.base, preprocessing=preprocessing
+    )
+    new = origin.writers()
+    separate = cell.method.name == "graft" and origin.backbone is not None
+    if not separate:
+        tree = stores.network_tree(store, router)
+        manifest = manifest.model_copy(update={"network": tree["id"]})
+        new[network_file(tree["id"])] = weight_files.writer(tree)
+    names = _task_names(model, benchmark, cell)
+    for index, name in zip(store.subnetworks, names, strict=True):
+        older, place = manifest.tasks.get(name, []), {"subnetwork": index}
+        if separate:
+            tree = stores.part_tree(store, index, router)
+            new[task_file(name, len(older))] = weight_files.writer(tree)
+            place = {"id": tree["id"]}
+        part = Part(
+            classes=benchmark.info.class_names[index],
+            samples=len(benchmark.train_stream[index].dataset),
+            bit_depths=benchmark.info.preprocessing.get("bit_depths", []),
+            **place,  # type: ignore[arg-type]
+        )
+        manifest = manifest.with_task(name, [*older, part])
+    with folder.locked():
+        folder.commit(manifest, new)
+
+
+def _task_names(model: IsolatedModel, benchmark: Any, cell: Cell) -> list[str]:
+    """One task for a stream that is answered as a whole, or one for each experience."""
+    names = list(map(readable, benchmark.info.names))
+    whole = model.routes or model.dispatcher.store.sharing.head
+    if whole and benchmark.info.scenario != "task":
+        return ["all" if "sources" in cell.stream.options else cell.stream.name] * len(
+            names
+        )
+    return [
+        f"{name} ({place + 1})" if names.count(name) > 1 else name
+        for place, name in enumerate(names)
+    ]
