@@ -114,7 +114,7 @@ def run(
     failures = run_study(protocol, out, site, runs, console(stderr=True))
     publish(out, protocol.name, None, out if report else None)
     if save_models:
-        say(f"Models: {out / 'models'}, under the names in the column cell")
+        say(f"Models: {out / 'models'}, named as in the cell column of the results")
     for failure in failures:
         say(f"Failed: {failure.label}: {failure.reason}", stderr=True)
     raise typer.Exit(1 if failures else 0)

@@ -113,7 +113,8 @@ class Course:
             for position, (lesson, result) in fitting.items():
                 after, files[position] = _added(after, lesson.task, result)
                 new[files[position]] = weight_files.writer(result.tree)
-            replaced = folder.size(*before.paths() - after.paths())
+            had = before.paths()
+            replaced = folder.size(*had - after.paths())
             folder.commit(after, new)
             for position, (lesson, result) in fitting.items():
                 self.learned[position] = Learned(
@@ -123,7 +124,7 @@ class Course:
                     result.part.samples or 0,
                     result.held_out.accuracy,
                     result.held_out.classes,
-                    folder.size(files[position]) - replaced,
+                    folder.size(*{files[position]} - had) - replaced,
                 )
         if len(after.tasks) > 1:
             self._find_overlaps({p: pair[1] for p, pair in fitting.items()}, origin)
@@ -152,6 +153,8 @@ class Course:
 def _added(manifest: Manifest, task: str, result: Taught) -> tuple[Manifest, str]:
     """The manifest with one more part, and the file of that."""
     older, stamp = manifest.tasks.get(task, []), result.tree["id"]
+    if (ids := [part.id for part in older]) and stamp in ids:  # The same data again.
+        return manifest, task_file(task, ids.index(stamp))
     manifest = manifest.with_task(task, [*older, result.part])
     if result.part.id is not None:
         return manifest, task_file(task, len(older))

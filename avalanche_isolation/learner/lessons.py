@@ -76,6 +76,7 @@ def teach(lesson: Lesson) -> Taught:
     """Train a task, and test it on the samples that were held out."""
     stages = Stages(lesson.task, lesson.progress)
     with closing(stages), seeded("learn", lesson.seed):
+        stages.begin("reading")
         model, older = _model(lesson)
         benchmark = _benchmark(lesson, model, older)
         stages.begin("preparing")
@@ -121,24 +122,27 @@ def _model(lesson: Lesson) -> tuple[IsolatedModel, list[int]]:
 
 def _benchmark(lesson: Lesson, model: IsolatedModel, older: list[int]) -> Any:
     origin, labels = lesson.origin, model.subnetworks
-    options = {"seed": lesson.seed, "test_fraction": _HELD_OUT, **lesson.reading}
+    options: Any = {"seed": lesson.seed, "test_fraction": _HELD_OUT, **lesson.reading}
     options |= {"backbone": origin.backbone, "augment": origin.backbone is None}
-    if older:
+    if labels:
+        place: Any = {"label": labels[older[0]]} if older else {"scenario": "task"}
         benchmark = benchmarks.appended_benchmark(
-            model, lesson.source, label=labels[older[0]], **options
+            model, lesson.source, **place, **options
         )
     else:
         benchmark = benchmarks.heterogeneous_benchmark(
             [lesson.source],
             image_size=origin.image_size,
-            channels=None if origin.backbone else origin.channels,
             max_length=lesson.preprocessing.get("max_length"),
-            first_label=max(labels.values(), default=-1) + 1,
             **options,
         )
-        if len(names := benchmark.info.class_names[0]) < 2:
-            reason = f"it has only the class {names[0]!r}, so nothing to tell apart"
-            raise refusal(lesson.source, reason, "give it two classes or more")
+    if not older and len(names := benchmark.info.class_names[0]) < 2:
+        reason = f"it has only the class {names[0]!r}, so nothing to tell apart"
+        raise refusal(lesson.source, reason, "give it two classes or more")
+    own, wanted = stores.portable(benchmark.info.preprocessing), lesson.preprocessing
+    if wanted and own != wanted:
+        reason = f"it would be prepared as {own}, and the model's tasks as {wanted}"
+        raise refusal(lesson.source, reason, "learn it into another folder")
     return benchmark
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ def _write_folder(
     new = origin.writers()
     separate = cell.method.name == "graft" and origin.backbone is not None
     if not separate:
-        tree = stores.network_tree(store, router)
+        tree = stores.network_tree(replace(store, preprocessing=preprocessing), router)
         manifest = manifest.model_copy(update={"network": tree["id"]})
         new[network_file(tree["id"])] = weight_files.writer(tree)
     names = _task_names(model, benchmark, cell)
@@ -99,9 +100,8 @@ def _task_names(model: IsolatedModel, benchmark: Any, cell: Cell) -> list[str]:
     names = list(map(readable, benchmark.info.names))
     whole = model.routes or model.dispatcher.store.sharing.head
     if whole and benchmark.info.scenario != "task":
-        return ["all" if "sources" in cell.stream.options else cell.stream.name] * len(
-            names
-        )
+        own = "sources" in cell.stream.options
+        return ["all" if own else cell.stream.name] * len(names)
     return [
         f"{name} ({place + 1})" if names.count(name) > 1 else name
         for place, name in enumerate(names)

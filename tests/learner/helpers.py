@@ -1,0 +1,62 @@
+"""Small sources, and ways to compare model folders."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from avalanche_isolation import Learner
+
+COLOURS = {
+    "red": (200, 40, 40),
+    "orange": (220, 130, 30),
+    "pink": (230, 120, 160),
+    "blue": (40, 40, 200),
+    "teal": (30, 150, 160),
+    "green": (40, 190, 60),
+}
+
+
+def photos(folder, classes, count=12, seed=0):
+    """Noisy patches of colour. ``classes`` names colours, or maps names to them."""
+    random = np.random.RandomState(seed)
+    for name in classes:
+        colour = COLOURS[classes[name] if isinstance(classes, dict) else name]
+        (folder / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = random.normal(colour, 20, (16, 16, 3)).clip(0, 255).astype("u1")
+            Image.fromarray(pixels).save(folder / name / f"{index:02}.png")
+    return folder
+
+
+def digits(path, rows=slice(0, 900), classes=(0, 1, 2, 3)):
+    """A task that a head alone cannot solve on a tiny random base."""
+    x, y = (part[rows] for part in load_digits(return_X_y=True))
+    x, y = (
+        (x.reshape(-1, 8, 8) * 15).astype("u1")[np.isin(y, classes)],
+        y[np.isin(y, classes)],
+    )
+    for index, (image, label) in enumerate(zip(x, y, strict=True)):
+        (path / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(path / str(label) / f"{index:03}.png")
+    return path
+
+
+def learner(folder):
+    return Learner(folder, device="cpu")
+
+
+def answers(folder, inputs, **options):
+    return learner(folder).predict(inputs, **options)
+
+
+def files(folder):
+    """The names of all that a model folder holds, but its lock."""
+    found = (path for path in Path(folder).rglob("*") if path.name != ".lock")
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def accuracy(predictions):
+    """The share of images that get the name of their folder."""
+    return np.mean([Path(p.input).parent.name == p.label for p in predictions])
