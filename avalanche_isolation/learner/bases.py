@@ -31,7 +31,6 @@ DEFAULTS = {
     "text": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
-_WIDTH = 2  # Of the head that a base is built with. Each task gets its own.
 _COPIED = (".json", ".safetensors", ".bin", ".txt", ".model", ".codes", ".tiktoken")
 _PINS = ("name", "modality", "revision", "local", "trust_remote_code")
 
@@ -82,7 +81,7 @@ class Origin:
             return self._own_network()
         if self.backbone.local:  # Before the library says less of the same fault.
             self.check_files()
-        network = self.backbone.classifier(_WIDTH, self.image_size)
+        network = self.backbone.classifier(self.base.outputs, self.image_size)
         if not self.backbone.local:
             self.check_files()
         overwrite(network, self.drawn)
@@ -108,7 +107,7 @@ class Origin:
         factory = getattr(networks, MODELS[self.base.name].target.partition(":")[2])
         size = self.image_size or 32
         given = self.base.options | {
-            "num_classes": _WIDTH,
+            "num_classes": self.base.outputs,
             "in_channels": self.channels,
             "image_size": size if isinstance(size, int) else tuple(size),
         }
@@ -133,8 +132,9 @@ def backbone_origin(backbone: Backbone, image_size: Any) -> Origin:
         reason = "a model folder holds no code, so it cannot take a copy of this model"
         remedy = "leave out trust_remote_code, or give the model's published name"
         raise refusal(backbone.name, reason, remedy)
-    network = backbone.classifier(_WIDTH, image_size)
-    other = named_tensors(backbone.classifier(_WIDTH + 1, image_size, seed=1))
+    # What differs with the seed is not in its files, and with the width is the head.
+    network = backbone.classifier(2, image_size)
+    other = named_tensors(backbone.classifier(3, image_size, seed=1))
     drawn = {
         name: tensor.detach()
         for name, tensor in named_tensors(network).items()

@@ -61,6 +61,7 @@ def _save_timm(
         for key, value in model.pretrained_cfg.items()
         if not key.startswith(("label_", "test_"))
     } | {"input_size": (len(backbone.mean), *size), "num_classes": len(labels)}
+    model.num_classes = len(labels)
     own = {"num_classes": len(labels), "label_names": labels}
     save_for_hf(model, folder, own, arguments, safe_serialization=True)
 

@@ -41,6 +41,7 @@ class Base(_Record):
     :param sha256: Of a published model's weight files, or of all the copied files.
     :param options: A network's arguments, or the other fields of a ``Backbone``.
     :param drawn: The id of :data:`DRAWN`, if there is one.
+    :param outputs: The width of its head. It matters only if all tasks share that.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Base(_Record):
     sha256: str = ""
     options: dict[str, Any] = {}
     drawn: _Id | None = None
+    outputs: int = Field(2, ge=1, le=1_000_000)
 
     def __str__(self) -> str:
         pin = self.revision or self.sha256

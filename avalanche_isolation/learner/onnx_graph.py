@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.modules import clone, named_tensors
 from avalanche_isolation.subnets.store.copies import build_copy, shared_weights
 
 
@@ -29,7 +32,9 @@ class AnswerGraph(nn.Module):
         self.outputs = self.outputs if unknown else self.outputs[:-1]
         store, places = answerer.store, range(len(answerer.among))
         routed = unknown or len(places) > 1
-        self.reader, blend = answerer.routing if routed else (None, None)
+        reader, blend = answerer.routing if routed else (None, None)
+        # Tracing replaces the attributes of the modules that it runs.
+        self.reader: Any = reader and clone(reader, named_tensors(reader))
         self.blend = blend if blend is not None and blend.shares_labels else None
         heads = [answerer.head_alone(p) if routed else None for p in places]
         taps = self.reader and answerer.holders_of_base(self.reader.features)

@@ -68,9 +68,9 @@ def _write_folder(
 ) -> None:
     store, router = model.dispatcher.store, model.dispatcher.router
     preprocessing = stores.portable(benchmark.info.preprocessing)
-    manifest = Manifest(
-        method=cell.method.name, base=origin.base, preprocessing=preprocessing
-    )
+    shared = {"outputs": benchmark.n_classes} if store.sharing.head else {}
+    base = origin.base.model_copy(update=shared)
+    manifest = Manifest(method=cell.method.name, base=base, preprocessing=preprocessing)
     new = origin.writers()
     separate = cell.method.name == "graft" and origin.backbone is not None
     if not separate:

@@ -34,7 +34,7 @@ def rich(made):
     """A folder in which one task hides weights, and one has two parts."""
     folder = shutil.copytree(made.zoo, made.zoo.with_name("rich"))
     source = h.digits(made.zoo.with_name("digits"))
-    h.learner(folder).learn(source)
+    h.learn_by_hiding(folder, source)
     h.learner(folder).learn(made.more, task="warm")
     return SimpleNamespace(folder=folder, digits=source, inputs=[*made.inputs, source])
 

@@ -1,12 +1,15 @@
 """Small sources, and ways to compare model folders."""
 
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
 from avalanche_isolation import Learner
+from avalanche_isolation.learner import lessons
 
 COLOURS = {
     "red": (200, 40, 40),
@@ -30,7 +33,7 @@ def photos(folder, classes, count=12, seed=0):
     return folder
 
 
-def digits(path, rows=slice(0, 900), classes=(0, 1, 2, 3)):
+def digits(path, rows=slice(0, 400), classes=(0, 1, 2, 3)):
     """A task that a head alone cannot solve on a tiny random base."""
     x, y = (part[rows] for part in load_digits(return_X_y=True))
     x, y = (
@@ -45,6 +48,15 @@ def digits(path, rows=slice(0, 900), classes=(0, 1, 2, 3)):
 
 def learner(folder):
     return Learner(folder, device="cpu")
+
+
+def learn_by_hiding(folder, source):
+    """Keep a large mask, though on a random base it gains nothing."""
+    with (
+        mock.patch.object(lessons, "Graft", partial(lessons.Graft, budget=0.3)),
+        mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
+    ):
+        learner(folder).learn(source, epochs=3)
 
 
 def answers(folder, inputs, **options):

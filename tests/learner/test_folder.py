@@ -126,6 +126,7 @@ def test_a_reader_sees_one_state_though_the_folder_changes(made, zoo, monkeypatc
     assert [p[:3] for p in (first, *stream)] == [p[:3] for p in before]
 
 
+@pytest.mark.slow
 def test_no_name_becomes_a_path_or_meets_another(made, tmp_path):
     folder = tmp_path / "deep" / "zoo"
     names = [

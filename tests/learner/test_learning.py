@@ -49,7 +49,8 @@ def test_forgetting_leaves_the_model_that_never_learned(made, zoo, tmp_path):
 @pytest.mark.slow
 def test_merging_equals_learning_in_turn(made, rich, tmp_path):
     a, b, both = (tmp_path / name for name in ("a", "b", "both"))
-    h.learner(a).learn(rich.digits, made.warm, backbone=made.base, jobs=1)
+    h.learner(a).learn(made.warm, backbone=made.base)
+    h.learn_by_hiding(a, rich.digits)
     h.learner(a).learn(made.more, task="warm")
     h.learner(b).learn(made.cold, backbone=made.base)
     assert command("merge", b, a, "--out", both).status == 0

@@ -45,6 +45,7 @@ def test_a_saved_model_scores_as_its_cell_did_and_learns_on(made, sources, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no image of")
 @pytest.mark.parametrize("scenario", ["class", "domain"])
 def test_a_stream_without_task_labels_is_one_task(made, sources, tmp_path, scenario):
     text = "epochs = 2\n" + stream(scenario) + f'models = ["{made.base.as_posix()}"]\n'
