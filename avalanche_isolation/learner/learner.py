@@ -120,7 +120,7 @@ class Learner:
             "label_column": label_column,
             "skip_unreadable": skip_unreadable,
         }
-        settings = {"reading": reading, "epochs": epochs, "seed": seed}
+        settings: dict[str, Any] = {"reading": reading, "epochs": epochs, "seed": seed}
         settings |= {"device": self._device, "progress": "auto" if progress else None}
         base = backbone, image_size, self._trust
         course = Course(self._folder, *base, settings, jobs, ray)

@@ -63,7 +63,7 @@ def _save_timm(
     } | {"input_size": (len(backbone.mean), *size), "num_classes": len(labels)}
     model.num_classes = len(labels)
     own = {"num_classes": len(labels), "label_names": labels}
-    save_for_hf(model, folder, own, arguments, safe_serialization=True)
+    save_for_hf(model, str(folder), own, arguments, safe_serialization=True)
 
 
 def _save_transformers(

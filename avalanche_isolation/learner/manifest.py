@@ -51,7 +51,7 @@ class Base(_Record):
     sha256: str = ""
     options: dict[str, Any] = {}
     drawn: _Id | None = None
-    outputs: int = Field(2, ge=1, le=1_000_000)
+    outputs: Annotated[int, Field(ge=1, le=1_000_000)] = 2
 
     def __str__(self) -> str:
         pin = self.revision or self.sha256

@@ -37,7 +37,7 @@ class AnswerGraph(nn.Module):
         self.reader: Any = reader and clone(reader, named_tensors(reader))
         self.blend = blend if blend is not None and blend.shares_labels else None
         heads = [answerer.head_alone(p) if routed else None for p in places]
-        taps = self.reader and answerer.holders_of_base(self.reader.features)
+        taps = reader and answerer.holders_of_base(reader.features)
         self.is_head = [bool(taps) and head is not None for head in heads]
         self.networks = nn.ModuleList(
             head if head and alone else build_copy(store, i, shared_weights(store, i))

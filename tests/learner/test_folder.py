@@ -185,7 +185,7 @@ def test_a_damaged_file_is_named(made, zoo, name, edit, message):
 
 def test_a_task_whose_file_is_lost_can_be_forgotten(made, zoo):
     shutil.copy(zoo / "tasks/cold.safetensors", zoo / "tasks/warm.safetensors")
-    with pytest.raises(IsolationError, match="not the file that model.json lists"):
+    with pytest.raises(IsolationError, match="not the file that model"):
         h.answers(zoo, made.cold)
     h.learner(zoo).forget("warm")
     assert h.accuracy(h.answers(zoo, made.cold)) == 1

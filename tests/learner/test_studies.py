@@ -23,7 +23,8 @@ def sources(tmp_path):
 
 
 def stream(scenario):
-    return f'streams = [{{name = "mine", sources = ["low", "high"], scenario = "{scenario}"}}]\n'
+    own = 'name = "mine", sources = ["low", "high"]'
+    return f'streams = [{{{own}, scenario = "{scenario}"}}]\n'
 
 
 @pytest.mark.slow
