@@ -23,11 +23,12 @@ def describe(folder: ModelFolder, manifest: Manifest) -> str:
         classes, accuracy = list(manifest.classes(name).values()), parts[-1].accuracy
         more = ", ..." if classes[_NAMED_CLASSES:] else ""
         own = folder.size(*manifest.weight_files(name))
+        samples = sum(part.samples or 0 for part in parts)
         rows.append(
             [
                 name,
                 str(len(parts)),
-                f"{sum(part.samples or 0 for part in parts):,}",
+                f"{samples:,}" if samples else "",
                 "" if accuracy is None else f"{accuracy:.1%}",
                 "shared" if manifest.network else f"{own:,}",
                 f"{len(classes)}: {', '.join(classes[:_NAMED_CLASSES])}{more}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ def _origin(model: Any, benchmark: Any, cell: Cell, site: Site) -> bases.Origin 
         benchmark.info.objective != "classification"
         or (router is not None and router.name not in stores.ROUTERS)
         or store.sharing.batch_statistics  # An answer would depend on the other inputs.
+        or model.class_names.keys() != model.subnetworks.keys()
         or "tokenizer" in cell.stream.options
     ):
         return None
@@ -77,16 +79,14 @@ def _write_folder(
         tree = stores.network_tree(replace(store, preprocessing=preprocessing), router)
         manifest = manifest.model_copy(update={"network": tree["id"]})
         new[network_file(tree["id"])] = weight_files.writer(tree)
-    names = _task_names(model, benchmark, cell)
-    for index, name in zip(store.subnetworks, names, strict=True):
+    for index, name in _task_names(model, benchmark, cell).items():
         older, place = manifest.tasks.get(name, []), {"subnetwork": index}
         if separate:
             tree = stores.part_tree(store, index, router)
             new[task_file(name, len(older))] = weight_files.writer(tree)
             place = {"id": tree["id"]}
         part = Part(
-            classes=benchmark.info.class_names[index],
-            samples=len(benchmark.train_stream[index].dataset),
+            classes=model.class_names[index],
             bit_depths=benchmark.info.preprocessing.get("bit_depths", []),
             **place,  # type: ignore[arg-type]
         )
@@ -95,14 +95,18 @@ def _write_folder(
         folder.commit(manifest, new)
 
 
-def _task_names(model: IsolatedModel, benchmark: Any, cell: Cell) -> list[str]:
-    """One task for a stream that is answered as a whole, or one for each experience."""
-    names = list(map(readable, benchmark.info.names))
-    whole = model.routes or model.dispatcher.store.sharing.head
-    if whole and benchmark.info.scenario != "task":
+def _task_names(model: IsolatedModel, benchmark: Any, cell: Cell) -> dict[int, str]:
+    """The task of each subnetwork. Those of one label are one, if they can be."""
+    names, labels = list(map(readable, benchmark.info.names)), model.subnetworks
+    joined = model.routes or model.dispatcher.store.sharing.head
+    if joined and benchmark.info.scenario != "task":
         own = "sources" in cell.stream.options
-        return ["all" if own else cell.stream.name] * len(names)
-    return [
-        f"{name} ({place + 1})" if names.count(name) > 1 else name
-        for place, name in enumerate(names)
-    ]
+        return dict.fromkeys(labels, "all" if own else cell.stream.name)
+    first = benchmark.train_stream[0].task_label
+    places = {i: label - first if joined else i for i, label in labels.items()}
+    found = {place: names[place % len(names)] for place in places.values()}
+    counts = Counter(found.values())
+    return {
+        index: found[place] + (f" ({place + 1})" if counts[found[place]] > 1 else "")
+        for index, place in places.items()
+    }

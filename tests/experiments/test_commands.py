@@ -59,7 +59,7 @@ def test_data_lists_the_classes_and_draws_them(tmp_path, sources):
         (["run", "--lr", "-1", "--epochs", "0"], "2 problems"),
         (["run", "--device", "gpu"], "give auto, cpu, mps or cuda:N"),
         (["run", "mfkt", "--source", "a"], "give one of the two"),
-        (["run", "--methods", "ranpac"], "use one of adaptcl"),
+        (["run", "--methods", "zebra"], "use one of adaptcl"),
         (["run", "split-flowers"], "use one of"),
         (["data", "pax"], "there is no stream 'pax'"),
         (["inspect", "none.safetensors"], "none.safetensors"),

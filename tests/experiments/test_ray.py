@@ -46,12 +46,14 @@ def on_ray(folder, methods, *flags):
 def test_the_table_is_joblibs_though_a_worker_is_killed(tmp_path):
     methods = 'methods = ["own.py:Mortal", "grapa-plus", "naive"]\nseeds = [0, 1]'
     (tmp_path / "kill").touch()
-    ended = on_ray(tmp_path, methods, "--gpus-per-cell", "0")
+    ended = on_ray(tmp_path, methods, "--gpus-per-cell", "0", "--save-models")
     assert ended.returncode == 0, ended.stderr
     assert (tmp_path / "killed on 127.0.0.1").exists()
     assert run(tmp_path, TINY + STREAM + MODEL + methods).status == 0
     table = untimed(tmp_path / "ray/results.csv")
     assert len(table) == 6
+    kept = [path.parent.name for path in tmp_path.glob("ray/models/*/*.safetensors")]
+    assert sorted(kept) == sorted(row["cell"] for row in table)
     assert table == untimed(tmp_path / "out/results.csv")
 
 

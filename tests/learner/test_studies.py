@@ -58,3 +58,11 @@ def test_a_stream_without_task_labels_is_one_task(made, sources, tmp_path, scena
     if method == "graft":
         h.learner(folder).merge(made.zoo)
         assert list(h.learner(folder).tasks) == ["all", "cold", "warm"]
+
+
+@pytest.mark.slow
+def test_an_online_stream_is_saved_with_the_parts_that_it_found(sources, tmp_path):
+    text = "online = true\nepochs = 1\nimage_size = 8\n" + stream("class") + e.MODEL
+    folder, row = saved(tmp_path, text + 'methods = ["grapa-plus"]')["grapa-plus"]
+    found = [each.accuracy for each in h.learner(folder).evaluate(*sources)]
+    assert 50 * sum(found) == pytest.approx(float(row["acc"]), abs=0.01)
