@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from avalanche_isolation._errors import check_count, raise_any
+from avalanche_isolation._errors import check_count, raise_any, refusal
 
 Size = int | tuple[int, int]
 
@@ -70,12 +72,26 @@ class LightCNN(nn.Module):
 
 
 class LeNet5(nn.Module):
-    """LeNet-5 with ReLU and max pooling: 61,706 parameters on one channel."""
+    """LeNet-5 with ReLU: 61,706 parameters on one channel.
+
+    :param pooling: ``"max"``, or ``"average"`` as in AdaptCL's released code.
+    """
+
+    pooling = "max"  # For networks that were pickled before this was an option.
 
     def __init__(
-        self, *, num_classes: int = 10, in_channels: int = 3, image_size: Size = 32
+        self,
+        *,
+        pooling: Literal["max", "average"] = "max",
+        num_classes: int = 10,
+        in_channels: int = 3,
+        image_size: Size = 32,
     ):
         super().__init__()
+        if pooling not in ("max", "average"):
+            remedy = 'give "max" or "average"'
+            raise refusal("pooling", f"{pooling!r} is not known", remedy)
+        self.pooling = pooling
         rows, columns = _check(
             16, image_size, num_classes=num_classes, in_channels=in_channels
         )
@@ -85,9 +101,14 @@ class LeNet5(nn.Module):
         self.hidden2 = nn.Linear(120, 84)
         self.head = nn.Linear(84, num_classes)
 
+    def _pooled(self, x: Tensor) -> Tensor:
+        if self.pooling == "max":
+            return F.relu(F.max_pool2d(x, 2))
+        return F.avg_pool2d(F.relu(x), 2)
+
     def forward(self, x: Tensor) -> Tensor:
-        x = F.relu(F.max_pool2d(self.conv1(_channels_last(x)), 2))
-        x = F.relu(F.max_pool2d(self.conv2(x), 2))
+        x = self._pooled(self.conv1(_channels_last(x)))
+        x = self._pooled(self.conv2(x))
         x = F.relu(self.hidden1(x.flatten(1)))
         return self.head(F.relu(self.hidden2(x)))
 

@@ -1,4 +1,4 @@
-"""AdaptCL, as its paper describes it."""
+"""AdaptCL, as its paper describes it and as its authors released it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from typing import Literal
 
 from typing_extensions import Unpack
 
+from avalanche_isolation._errors import refusal
+from avalanche_isolation.allocation.rising_thresholds import RisingThresholds
 from avalanche_isolation.allocation.thresholds import Thresholds
 from avalanche_isolation.reuse import ReuseAll
 from avalanche_isolation.subnets.store.tasks import Sharing
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+
+_VARIANTS = {"paper": Thresholds, "released": RisingThresholds}
 
 
 class AdaptCLPlugin(IsolationPlugin):
@@ -21,11 +25,15 @@ class AdaptCLPlugin(IsolationPlugin):
     def __init__(
         self,
         *,
+        variant: Literal["paper", "released"] = "paper",
         alpha: float | Literal["auto"] = "auto",
         batch_statistics: bool = False,
         shared_head: bool = True,
     ):
-        allocation = Thresholds(alpha)
+        if not isinstance(variant, str) or variant not in _VARIANTS:
+            remedy = 'give "paper" or "released"'
+            raise refusal("variant", f"{variant!r} is not known", remedy)
+        allocation = _VARIANTS[variant](alpha)
         allocation.sharing = Sharing(True, bool(shared_head), bool(batch_statistics))
         super().__init__(reuse=ReuseAll(), allocation=allocation)
 
@@ -36,6 +44,9 @@ class AdaptCL(IsolatingStrategy):
     It needs no task label, and it forgets: frozen weights stay exact, but later ones
     add to every output. :class:`RoutedAdaptCL` does not.
 
+    :param variant: ``"paper"`` trains a threshold for each output row, as the paper's
+        text says. ``"released"`` raises one for each layer at a fixed pace, as the
+        authors' code does.
     :param alpha: The weight of the sparsity loss :math:`\sum e^{-t}`. ``"auto"`` is
         10 divided by the experience's samples times its epochs under SGD, and six
         times that under any other optimizer.
@@ -48,6 +59,7 @@ class AdaptCL(IsolatingStrategy):
     def __init__(
         self,
         *,
+        variant: Literal["paper", "released"] = "paper",
         alpha: float | Literal["auto"] = "auto",
         batch_statistics: bool = False,
         shared_head: bool = True,
@@ -55,6 +67,7 @@ class AdaptCL(IsolatingStrategy):
     ):
         plugin = partial(
             AdaptCLPlugin,
+            variant=variant,
             alpha=alpha,
             batch_statistics=batch_statistics,
             shared_head=shared_head,
