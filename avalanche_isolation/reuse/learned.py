@@ -60,13 +60,23 @@ class LearnedReuse(ReuseAll):
     """Learns for each frozen weight whether the task sees it.
 
     A weight is visible while its score is positive. The gradient passes straight
-    through to the scores, which have an Adam of their own. They start from the
-    previous task's choice.
+    through to the scores, which have an Adam of their own.
+
+    :param warm_start: Start with the weights that the previous task sees. ``False``
+        starts with a random half, which is more accurate on long streams. A task of an
+        online stream has to answer from its first batches, so it always starts warm.
     """
+
+    warm_start = True  # For subclasses with a constructor of their own.
+
+    def __init__(self, *, warm_start: bool = True):
+        self.warm_start = warm_start
 
     def _start(self, trial: Trial) -> Mapping[str, Tensor]:
         """Which weights are visible at first."""
-        return {name: weight != 0 for name, weight in trial.previous_weights().items()}
+        if self.warm_start or trial.streaming:
+            return {name: w != 0 for name, w in trial.previous_weights().items()}
+        return {n: torch.rand_like(a.values) < 0.5 for n, a in trial.layers.items()}
 
     def gate(self, trial: Trial) -> Gate | None:
         names = [name for name, layer in trial.layers.items() if layer.reuses]

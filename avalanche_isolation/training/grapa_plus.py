@@ -31,7 +31,7 @@ class GRAPAPlusPlugin(IsolationPlugin):
             check_count("expected_tasks", tasks),
         )
         super().__init__(
-            reuse=LearnedReuse(),
+            reuse=LearnedReuse(warm_start=False),
             allocation=GradualPruning(expected_tasks),
             budget=budget,
             post_prune_epochs=post_prune_epochs,

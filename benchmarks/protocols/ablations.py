@@ -1,25 +1,16 @@
-"""GRAPAPlus with one idea left out, for plus-ablations.toml."""
+"""GRAPAPlus with one idea left out, for the protocols of its ablations."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from avalanche_isolation import GRAPA
 from avalanche_isolation.allocation import GradualPruning, gradual
 from avalanche_isolation.allocation.private_layers import PrivateLayers
 from avalanche_isolation.reuse import LearnedReuse, ReuseAll
 from avalanche_isolation.subnets import Gate, Layer, Trial
-
-
-class RandomStart(LearnedReuse):
-    """Half of the frozen weights are visible at first, whatever the last task saw."""
-
-    def _start(self, trial: Trial) -> Mapping[str, Tensor]:
-        return {n: torch.rand_like(a.values) < 0.5 for n, a in trial.layers.items()}
 
 
 class NoTinyLayers(GradualPruning):
@@ -61,13 +52,14 @@ class OneShot(GradualPruning):
         return _OneShotGate(self, trial)
 
 
+_REUSE = partial(LearnedReuse, warm_start=False)
 _POLICIES = {
     "learned reuse": (ReuseAll, GradualPruning),
-    "warm start": (RandomStart, GradualPruning),
-    "tiny layers": (LearnedReuse, NoTinyLayers),
-    "rates per layer": (LearnedReuse, OneRate),
-    "share by error": (LearnedReuse, EqualClaims),
-    "gradual pruning": (LearnedReuse, OneShot),
+    "random start": (LearnedReuse, GradualPruning),
+    "tiny layers": (_REUSE, NoTinyLayers),
+    "rates per layer": (_REUSE, OneRate),
+    "share by error": (_REUSE, EqualClaims),
+    "gradual pruning": (_REUSE, OneShot),
 }
 
 

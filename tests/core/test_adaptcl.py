@@ -8,6 +8,7 @@ from avalanche.core import SupervisedPlugin
 
 from avalanche_isolation import AdaptCL, IsolationError, RoutedAdaptCL
 from avalanche_isolation.allocation.thresholds import step
+from avalanche_isolation.models import LeNet5
 from avalanche_isolation.training import PackNetStar
 from tests.core import helpers as h
 from tests.core.zoo import Recurrent
@@ -68,6 +69,36 @@ def test_a_higher_alpha_prunes_more():
     runs = [h.trained(domains(1), h.mlp(), AdaptCL, alpha=a) for a in (0, 1e-3, 1e-1)]
     used = [run.model.usage().used_fraction for run in runs]
     assert used[0] > used[1] > used[2] > 0
+
+
+def test_the_released_thresholds_rise_at_a_pace_that_the_data_cannot_change():
+    lr, alpha, steps = 0.03, 0.02, 9
+    strategy = h.trained(
+        domains(1),
+        h.mlp(),
+        AdaptCL,
+        variant="released",
+        alpha=alpha,
+        optimizer=lambda net: torch.optim.SGD(net.parameters(), lr),
+        train_epochs=3,
+        train_mb_size=32,
+    )
+    weight = strategy.model.export(0)[1].weight.abs()
+    assert weight[weight > 0].min().item() == pytest.approx(steps * lr * alpha, 0.02)
+
+
+def test_a_weight_that_the_released_procedure_zeroed_can_return():
+    benchmark = domains()
+    model = h.trained(benchmark, h.mlp(), AdaptCL, variant="released", alpha=5e-3).model
+    assert model.usage().tasks[1].owned > 0  # Each of them started at 0, and masked.
+    assert h.accuracy(model, benchmark, 1) > 0.9
+
+
+def test_unknown_choices_are_refused():
+    with pytest.raises(IsolationError, match='give "paper" or "released"'):
+        h.make(AdaptCL, h.mlp(), variant="code")
+    with pytest.raises(IsolationError, match='give "max" or "average"'):
+        LeNet5(pooling="mean")
 
 
 def test_recurrent_layers_have_thresholds():

@@ -79,6 +79,14 @@ def test_reuse_is_chosen_weight_by_weight(method):
     assert 0.05 < usage.tasks[1].reused / usage.tasks[0].owned < 0.99
 
 
+@pytest.mark.parametrize(("method", "share"), [(GRAPAPlus, 0.5), (RoutedAdaptCL, 1)])
+def test_what_a_task_reuses_at_first(method, share, monkeypatch):
+    monkeypatch.setattr("avalanche_isolation.reuse.learned._SPEED", 0)
+    usage = h.trained(h.two_tasks(), h.mlp(), method, router=False).model.usage()
+    reused = usage.tasks[1].reused / usage.tasks[0].owned
+    assert reused == pytest.approx(share, abs=0.05)
+
+
 @pytest.mark.parametrize("small", [True, False])
 def test_a_partition_shares_no_weight_and_keeps_a_small_first_layer_whole(small):
     net = nn.Sequential(*[nn.Conv2d(3, 3, 1)] * small, *h.mlp())
