@@ -135,9 +135,13 @@ class ChangeDetector:
             self.sums = self.sums + torch.stack([old.sum(0), old.square().sum(0)])
             self.count += len(old)
         if 0 < self.drifting <= samples:  # The reference still holds the mixture.
-            self.count, self.sums, self._recent = 0.0, 0.0, None
-            self.classes.clear()
+            self.restart()
         self.drifting = max(self.drifting - samples, 0)
+
+    def restart(self) -> None:
+        """Take the next samples as the reference."""
+        self.count, self.sums, self._recent = 0.0, 0.0, None
+        self.classes.clear()
 
     def add_error(self, error: float, samples: int) -> None:
         """Note the task's error on a batch that it has not trained on yet."""

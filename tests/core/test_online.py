@@ -280,3 +280,10 @@ def test_fine_tuning_keeps_its_momentum_across_parts():
     strategy = build(FineTuning, shared_head=True)
     strategy.train(list(parts(three()[:1])))
     assert {int(state["step"]) for state in strategy.optimizer.state.values()} == {10}
+
+
+def test_a_short_task_is_not_judged_by_its_errors_before_it_learned():
+    strategy = build(train_epochs=3)
+    strategy.train(parts([draw(0, count=180)], size=180))
+    strategy.finish()
+    assert strategy.records[0].base_accuracy > 0.8

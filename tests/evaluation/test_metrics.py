@@ -241,7 +241,7 @@ def test_routes_are_judged_by_the_experience_that_trained_a_subnetwork(online):
     evaluator = EvaluationPlugin(routing, capacity)
     strategy, benchmark = make(GRAPAPlus, "digits-domains", evaluator)
     own = {}
-    for index in 2, 0:
+    for index in 2, 1:
         stream = [benchmark.train_stream[index]]
         if online:
             stream = split_online_stream(
@@ -256,7 +256,7 @@ def test_routes_are_judged_by_the_experience_that_trained_a_subnetwork(online):
         model.route(batch(e)[0]).bincount(minlength=len(model.subnetworks))
         for e in benchmark.test_stream
     ]
-    counts[1].zero_()
+    counts[0].zero_()
     assert torch.equal(routing.result(), torch.stack(counts))
     shares = [int(counts[index][ids].sum()) / 100 for index, ids in own.items()]
     assert values[f"Routing_Acc/{TEST}"] == mean(*shares)

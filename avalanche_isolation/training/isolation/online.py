@@ -31,6 +31,7 @@ UNDECIDED = 128
 
 _MIXED = 0.2  # A task that opens on this share of familiar samples is still changing.
 _BATCH = 64
+_CHECKED, _OVERFITTING = 128, 0.15
 
 #: The features of some samples, if any were computed, and the classes of all.
 Evidence = tuple[Tensor | None, list[int]]
@@ -168,7 +169,11 @@ class OnlineDriver:
         if self.open is not None:
             evidence = self._evidence(list(pending.parts))
             error = self.open.error_on(pending)
-            if evidence is None or not self.detector.confirms(*evidence, error):
+            differ = evidence is not None and self.detector.confirms(*evidence, error)
+            if differ and self.detector.drifting and self._are_its_own(pending):
+                self.detector.restart()  # The change that opened it is still going on.
+                differ = False
+            if not differ:
                 self._add(list(pending.parts), evidence)
                 self.detector.forget_errors()
                 self.open.catch_up(pending)
@@ -177,15 +182,27 @@ class OnlineDriver:
         scores = {
             r.subnetwork: r.base_accuracy for r in self.records if r.base_accuracy
         }
-        share, found = recognise(self.dispatcher, self.label, pending, scores)
-        if self._returned is not None and found != self._returned:
+        finished, watched = self.dispatcher.finished, self._returned is not None
+        share, found = recognise(self.dispatcher, finished, self.label, pending, scores)
+        if watched and found != self._returned:
             changed = True
             pending.drop(len(pending), newest=False)  # They may be the old task's.
         if changed and not self._told:
             self.boundaries.append(self.seen)
         self._returned = found
         if found is None:
-            self._begin(list(pending.parts), drifting=share >= _MIXED).catch_up(pending)
+            drifting = share >= _MIXED or (watched and share > 0)
+            self._begin(list(pending.parts), drifting).catch_up(pending)
+
+    def _are_its_own(self, samples: Window) -> bool:
+        """Whether the open task would recognise the samples, if it were finished."""
+        assert self.open is not None and self.label is not None
+        index, error = self.open.task.index, self.detector.usual_error()
+        scores = {} if error is None else {index: 1 - error}
+        found = recognise(
+            self.dispatcher, self.open.preview(), self.label, samples, scores
+        )
+        return found.subnetwork == index
 
     def _begin(self, parts: list[Batch], drifting: bool) -> OpenTask:
         strategy, objective = self.strategy, self.dispatcher.objective
@@ -281,6 +298,9 @@ class OnlineDriver:
         record, error = self.open.setup.record, self.detector.usual_error()
         record.base_accuracy = None if error is None else 1 - error
         self.open.close(foreign)
+        if self.open.window:  # A short task's errors are mostly from before it learned.
+            fitted = 1 - self.open.error_on(self.open.window, _CHECKED) - _OVERFITTING
+            record.base_accuracy = max(record.base_accuracy or 0.0, fitted)
         self.records.append(record)
         self.abandon()
 

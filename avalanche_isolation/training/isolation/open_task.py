@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -117,10 +118,12 @@ class OpenTask:
             [*parameters, *(p.grad for p in parameters if p.grad is not None)]
         )
 
-    def error_on(self, samples: Window) -> float:
-        """1 minus the task's score on samples, which it does not learn from."""
+    def error_on(self, samples: Window, most: int | None = None) -> float:
+        """1 minus the task's score on samples, or on about ``most`` of them."""
         meter = self.setup.objective.meter()
-        for x, y in samples.batches(_PLAIN_BATCH):
+        for x, y in islice(
+            samples.batches(_PLAIN_BATCH), most and most // _PLAIN_BATCH
+        ):
             meter.update(self.task.evaluate(x), y)
         return 1 - meter.compute()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.models.dispatch import Dispatcher, Finished
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.routing.base import features_of
 from avalanche_isolation.subnets import batches
@@ -27,13 +27,17 @@ class Recognition(NamedTuple):
 
 @torch.no_grad()
 def recognise(
-    dispatcher: Dispatcher, label: int, samples: Window, scores: Mapping[int, float]
+    dispatcher: Dispatcher,
+    finished: Finished,
+    label: int,
+    samples: Window,
+    scores: Mapping[int, float],
 ) -> Recognition:
-    """Look for samples among the finished tasks of their label.
+    """Look for samples among the tasks of their label that ``finished`` has.
 
     :param scores: The score that each subnetwork had on its own samples, if known.
     """
-    finished, objective = dispatcher.finished, dispatcher.objective
+    objective = dispatcher.objective
     among = finished.labels.get(label, [])
     if not among or not isinstance(dispatcher.router, ClassStatistics):
         return Recognition(0.0, None)
