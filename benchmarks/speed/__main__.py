@@ -23,6 +23,7 @@ from avalanche_isolation.experiments.running.joblib_backend import keep_freed_me
 from benchmarks.speed import (
     decoding,
     inference,
+    learner,
     loading,
     memory,
     online,
@@ -44,6 +45,7 @@ GROUPS = {
     "graft": routed.graft,
     "router": routed.router,
     "online": online.per_sample,
+    "learner": learner.folders,
     "loading": loading.speedup,
     "decoding": decoding.scaling,
     "memory": memory.peak,
