@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -42,7 +43,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _ratios(
-    ours: Callable[[], object], theirs: Callable[[], object], repeats: int = 3
+    ours: Callable[[], object], theirs: Callable[[], object], repeats: int
 ) -> list[float]:
     return [_seconds(ours) / _seconds(theirs) for _ in range(repeats)]
 
@@ -97,21 +98,28 @@ def folders(data_root: str) -> Ratios:
         _with_copies(one, many, 100)
         flags = ["--device", "cpu", "--out", str(out)]
         told = ["predict", str(one), str(photos), "--task", _TASK, *flags]
+        bulk = _ratios(
+            lambda: app(told, standalone_mode=False), lambda: _by_hand(photos, out), 3
+        )
+        program = ["-m", "avalanche_isolation", "predict"]
+        starts = [
+            ["-c", _LOADING],
+            *([*program, f, photo, *flags] for f in (one, many)),
+        ]
+        times = [[_seconds(partial(_python, *s)) for s in starts] for _ in range(3)]
+
+        def opening(task: str | None) -> list[float]:
+            def first_answer(folder: Path) -> object:
+                return Learner(folder, device="cpu").predict(photo, task=task)
+
+            return _ratios(partial(first_answer, many), partial(first_answer, one), 5)
+
         return {
-            "`predict --task` on 2,000 photos / a loop by hand, with timm": _ratios(
-                lambda: app(told, standalone_mode=False), lambda: _by_hand(photos, out)
-            ),
-            "start to first answer / importing timm and loading the base": (
-                _ratios(
-                    lambda: _python(
-                        "-m", "avalanche_isolation", "predict", one, photo, *flags
-                    ),
-                    lambda: _python("-c", _LOADING),
-                )
-            ),
-            "opening 100 tasks to route a photo, imports aside / one task": _ratios(
-                lambda: Learner(many, device="cpu").predict(photo),
-                lambda: Learner(one, device="cpu").predict(photo),
-                5,
-            ),
+            "`predict --task` on 2,000 photos / a loop written by hand": bulk,
+            "start to first answer / importing timm and loading the base": [
+                ours / bare for bare, ours, _ in times
+            ],
+            "the same with 100 tasks / one task": [b / a for _, a, b in times],
+            "that without the imports / one task": opening(None),
+            "that with `--task` / one task": opening(_TASK),
         }
