@@ -60,6 +60,7 @@ def test_the_links_lead_somewhere(page):
         ("comparison", r"GRAPA +\d+\.\d +0\.0\n", 2),
         ("routing", r"RoutedAdaptCL +9\d\.\d +0\.0\n", 3),
         ("graft", r"same logits: True\n", 1),
+        ("online", r"subnetworks: 3\n", 1),
         ("own_data", r"same logits: True\n", 1),
         ("new_policy", r"both +\d+\.\d +0\.0 ", 1),
     ],

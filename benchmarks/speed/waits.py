@@ -32,10 +32,13 @@ _TRIALS = {
     "avalanche_isolation.allocation": "probe step",
 }
 _PRUNE_IN_STEPS = "GRAPAPlus", "RoutedAdaptCL"
+#: These add up statistics of a frozen network, in place of training steps.
+STEPLESS = "NearestMean", "StreamingLDA", "RanPAC"
 _OPTIONS: dict[str, dict[str, Any]] = {
     "GRAPA": {"min_retention": 0.9},
     "PackNetStar": {"expected_tasks": 3},
     "FairPackNet": {"expected_tasks": 3},
+    "RanPAC": {"expansion": 100},
 }
 
 
@@ -49,6 +52,11 @@ def methods() -> dict[str, Method]:
         and issubclass(kind, SupervisedTemplate)
         and kind is not training.IsolatingStrategy
     }
+
+
+def stepping() -> list[str]:
+    """The names of the methods that take training steps."""
+    return [name for name in methods() if name not in STEPLESS]
 
 
 def _calling_policy() -> tuple[str, str] | None:
@@ -130,4 +138,4 @@ def waits(data_root: str) -> Ratios:
     with multiprocessing.get_context("spawn").Pool(
         1, torch.set_num_threads, [1]
     ) as pool:
-        return {k: v for found in pool.map(count, methods()) for k, v in found.items()}
+        return {k: v for each in pool.map(count, stepping()) for k, v in each.items()}

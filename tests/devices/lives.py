@@ -8,13 +8,14 @@ from avalanche.models.cosine_layer import CosineLinear
 from avalanche.training import Naive
 from torch import nn
 
-from avalanche_isolation import GRAPAPlus, IsolatedModel
+from avalanche_isolation import Graft, GRAPAPlus, IsolatedModel
+from avalanche_isolation.benchmarks import online_stream
 from avalanche_isolation.evaluation import metrics, plots
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store import cache
 from avalanche_isolation.training import H2, GRAPAPlusPlugin, baselines
-from benchmarks.speed.waits import methods
+from benchmarks.speed.waits import STEPLESS, methods
 from tests.core import helpers as h
 from tests.core import test_objectives as objectives
 from tests.core.zoo import Recurrent
@@ -203,6 +204,52 @@ def baseline_life(name, device, folder):
     same(life.answers(other.model), life.final)
 
 
+def frozen_features_life(name, device, folder):
+    """These baselines have one label space, and no head for each task."""
+
+    def fresh(device):
+        return h.make(methods()[name], network().to(device), device=device)
+
+    data = h.toy([(0, 1), (2, 3)], [0, 0], count=48, shape=(3, 4, 4), noise=0.1)
+    strategy = fresh(device)
+    strategy.train(data.train_stream)
+    strategy.eval(data.test_stream)
+    strategy.save(folder / "run")
+    x, y = h.tensors(data.test_stream[0])
+    scores = strategy.model.eval()(x.to(device)).cpu()
+    assert (scores.argmax(1) == y).float().mean() > 0.9
+    for place, compare in (device, same), (CPU, close):
+        restored = fresh(place)
+        restored.restore(folder / "run")
+        compare(restored.model.eval()(x.to(place)).cpu(), scores)
+
+
+def online_life(method, device, folder):
+    """A boundary is detected in a run that was saved in the middle of a task."""
+
+    def fresh():
+        return h.make(method, network().to(device), device=device, train_epochs=1)
+
+    data = h.toy([(0, 1), (2, 3)], [0, 0], count=448, shape=(3, 4, 4), noise=0.1)
+    parts, first, resumed = online_stream(data.train_stream, 64), fresh(), fresh()
+    first.train(parts[:3])
+    first.eval(data.test_stream[:1])
+    first.save(folder / "run")
+    resumed.restore(folder / "run")
+    resumed.train(parts[3:])
+    resumed.finish()
+    assert len(resumed.boundaries) == 1
+    for index, task in enumerate(data.test_stream):
+        assert resumed.model.route(samples(task, device)).tolist() == [index] * 6
+
+
+def life_of(name, method):
+    if not hasattr(baselines, name):
+        draws = name in ("GRAPA", "AdaptCL", "LoRA")
+        return partial(isolated_life, method, draws=draws)
+    return partial(frozen_features_life if name in STEPLESS else baseline_life, name)
+
+
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()
@@ -285,12 +332,9 @@ def random_stream(device, folder):
     same(draw(), expected)
 
 
-CASES = {
-    name: partial(baseline_life, name)
-    if hasattr(baselines, name)
-    else partial(isolated_life, method, draws=name in ("GRAPA", "AdaptCL", "LoRA"))
-    for name, method in methods().items()
-} | {
+CASES = {name: life_of(name, method) for name, method in methods().items()} | {
+    "online GRAPAPlus": partial(online_life, GRAPAPlus),
+    "online Graft": partial(online_life, Graft),
     "dict inputs": dict_inputs,
     "RNN": partial(
         isolated_life, H2, build=partial(Recurrent, nn.RNN), data=stream((2, 6))

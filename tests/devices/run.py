@@ -41,7 +41,7 @@ def strictness():
 
 def main(path, *names):
     jobs = {name: partial(live, case) for name, case in lives.CASES.items()}
-    jobs |= {f"waits, {name}": partial(waits.count, name) for name in waits.methods()}
+    jobs |= {f"waits, {name}": partial(waits.count, name) for name in waits.stepping()}
     jobs["strictness"] = strictness
     warnings.simplefilter("ignore")  # Such short runs learn little, and say so.
     outcomes = {}

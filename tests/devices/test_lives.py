@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 from torch.utils import backend_registration
 
-from benchmarks.speed.waits import methods
+from benchmarks.speed.waits import stepping
 from tests.devices.lives import CASES
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def waits(outcome, method, kind):
 @pytest.mark.parametrize(
     ("method", "kind"),
     [
-        *((name, "ordinary step") for name in methods() if name != "FineTuning"),
+        *((name, "ordinary step") for name in stepping() if name != "FineTuning"),
         ("GRAPA", "vote step"),
         ("GRAPA", "probe step"),
         ("H2", "vote step"),

@@ -94,8 +94,8 @@ def plot_timelines(
         for column, shade in zip(columns, style.colours(count), strict=False):
             axes.plot(timeline.samples, column, ".-", color=shade, clip_on=False)
         axes.vlines(timeline.boundaries, 0, 100, colors=style.BASE, lw=0.8, zorder=1)
-        heights = [0] * len(timeline.detected)
-        axes.plot(timeline.detected, heights, "^", c=style.INK, ms=5, clip_on=False)
+        if found := timeline.detected:  # An empty, unclipped line upsets the layout.
+            axes.plot(found, [0] * len(found), "^", c=style.INK, ms=5, clip_on=False)
         axes.set_title(style.short(method, 40))
         axes.grid(axis="y")
     grid[0].set(xlim=(0, None), ylim=(0, 100))
