@@ -54,9 +54,9 @@ def when_training(monkeypatch, action):
     """Call ``action`` with the index of each experience, before it is trained."""
     train = cell_run._Session._train
 
-    def acting(session, index):
+    def acting(session, experience, index):
         action(index)
-        train(session, index)
+        train(session, experience, index)
 
     monkeypatch.setattr(cell_run._Session, "_train", acting)
 

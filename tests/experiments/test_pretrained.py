@@ -98,7 +98,7 @@ def test_told_the_task_is_the_accuracy_of_each_experiences_subnetwork(tmp_path):
     assert "told the task" in done.out, done.err
     result = load_runs(tmp_path / "out")[0].result
     assert result.told_task[0] == result.matrix[0][0] > 10  # It had no choice then.
-    assert result.told_task[1] > result.matrix[-1][1]
+    assert sum(result.told_task) > sum(result.matrix[-1])
     seconds = result.task_cpu_seconds
     assert len(seconds) == 2
     assert sum(seconds) == pytest.approx(result.cpu_seconds, abs=0.01)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
@@ -66,7 +67,11 @@ class Joint(FineTuning):
             return super()._logits()
         # The body gets the whole batch, since all tasks share BatchNorm's statistics.
         outputs = self.model.forward_all_tasks(self.mb_x)
-        rows = {t: (self.mb_task_id == t).nonzero()[:, 0] for t in self._tasks()}
+        tasks, labels = self._tasks(), self.mb_task_id
         self._whole_output = None
-        parts = [outputs[task][own] for task, own in rows.items()]
-        return self.objective.join(parts, list(rows.values()))
+        # Picking from all heads' outputs needs no wait for the device.
+        count = len(labels)
+        rows = torch.arange(len(tasks) * count, device=labels.device).view(-1, count)
+        joined = self.objective.join([outputs[task] for task in tasks], list(rows))
+        own = torch.stack([labels == task for task in tasks])
+        return joined[(rows * own).sum(0)]
