@@ -172,11 +172,11 @@ def test_a_cell_resumes_at_its_last_finished_experience(tmp_path, monkeypatch, m
     run(tmp_path, text, out="unbroken")
     train, trained = cell_run._Session._train, []
 
-    def fail_once(session, index):
+    def fail_once(session, experience, index):
         trained.append(index)
         if trained == [0, 1, 2]:
             raise MemoryError
-        train(session, index)
+        train(session, experience, index)
 
     monkeypatch.setattr(cell_run._Session, "_train", fail_once)
     assert [run(tmp_path, text).status for _ in range(2)] == [1, 0]
@@ -210,7 +210,9 @@ def test_only_methods_that_need_it_learn_the_length_of_the_stream(tmp_path):
 def test_every_method_runs_without_task_labels(tmp_path, scenario):
     stream = DOMAINS.replace("}", f', scenario = "{scenario}"}}')
     model = MODEL.replace("16", "64")
-    text = TINY + stream + model + f"methods = {json.dumps(list(METHODS))}"
+    small = '{name = "ranpac", expansion = 200}'
+    methods = json.dumps(list(METHODS)).replace('"ranpac"', small)
+    text = TINY + stream + model + f"methods = {methods}"
     ended = run(tmp_path, text, "--epochs", 6)
     assert ended.status == 0, ended.err
     assert len(untimed(tmp_path / "out/results.csv")) == len(METHODS)
