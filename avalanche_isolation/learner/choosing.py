@@ -11,7 +11,6 @@ from typing import Any
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import user_path
 from avalanche_isolation._names import one_line, suggest
-from avalanche_isolation.benchmarks.sources.resolve import holds_text
 from avalanche_isolation.benchmarks.sources.source import (
     TEST_NAMES,
     TRAIN_NAMES,
@@ -64,6 +63,9 @@ def task_name(given: Any, source: str) -> str:
 
 def modality_of(source: str) -> str:
     """``"text"`` for tables, and ``"image"`` for all else."""
+    # Not at the top: it imports Avalanche, which predicting does without.
+    from avalanche_isolation.benchmarks.sources.resolve import holds_text
+
     return "text" if holds_text(Path(source)) else "image"
 
 
