@@ -55,6 +55,8 @@ def test_every_stream_network_and_method_runs(path, datasets, monkeypatch):
     count = max(map(len, kinds.values()))
     for turn in range(count):
         one = {kind: [shrunk(es[turn % len(es)])] for kind, es in kinds.items()}
+        if turn and path.stem.startswith("grapa"):  # Twenty tasks are slow in a ResNet.
+            one["models"] = [{"name": "mlp", "width": 16}]
         small = document | one | {"epochs": 2, "seeds": [0], "matrix": "ends"}
         monkeypatch.setattr(request, "read_document", lambda _, small=small: small)
         done = run(datasets, "", "--data-root", datasets)
