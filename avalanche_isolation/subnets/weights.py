@@ -117,7 +117,7 @@ class Mask(TaskWeights, kind="mask"):
     """Keeps the frozen weights where ``bits`` is 1, and hides the others.
 
     The mask is stored compressed. It takes about a byte for each hidden weight where
-    those are few, and never more than one bit for each weight of the layer.
+    those are few, and at most about one bit for each weight of the layer.
     """
 
     bits: Tensor

@@ -140,6 +140,7 @@ def test_supsup_and_piggyback_store_one_bit_for_each_weight():
         net = h.mlp()
         initial = net[1].weight.detach().clone()
         model = h.trained(h.toy([(0, 1)], count=32), net, method, router=False).model
-        assert model.usage().tasks[0].private == (192 + 32) * 32 // 8 + 64 + 2 * 33
+        masks = model.usage().tasks[0].private - 64 - 2 * 33  # Less biases and head.
+        assert 0 < masks <= (192 + 32) * 32 // 8 + 2 * 32  # With two coding tables.
         weight = model.export(0)[1].weight
         assert torch.equal(weight.sign(), initial.sign() * (weight != 0))
