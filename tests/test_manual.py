@@ -5,7 +5,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 from PIL import Image
 
 from benchmarks import tables
@@ -52,6 +54,15 @@ def test_the_links_lead_somewhere(page):
             assert anchor in slugs, f"{path}#{anchor}"
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One for all notebooks, since importing Avalanche takes as long as they do."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(cwd=tmp_path_factory.mktemp("notebooks"))
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected", "figures"),
@@ -65,11 +76,14 @@ def test_the_links_lead_somewhere(page):
         ("new_policy", r"both +\d+\.\d +0\.0 ", 1),
     ],
 )
-def test_a_notebook_runs_and_shows_no_forgetting(name, expected, figures, tmp_path):
+def test_a_notebook_runs_and_shows_no_forgetting(name, expected, figures, kernel):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     for cell in notebook.cells if name in ("quick_start", "comparison") else ():
         cell.source = re.sub(r"(train_epochs\W+)[69]", r"\g<1>3", cell.source)
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+    client = NotebookClient(notebook, km=kernel)
+    client.execute()
+    client.kc.stop_channels()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert re.search(expected, "".join(output.get("text", "") for output in outputs))
     assert sum("image/png" in output.get("data", {}) for output in outputs) == figures

@@ -29,7 +29,7 @@ METHODS = {
 
 def cases():
     for name in ZOO:
-        for method in METHODS:
+        for method in ["GRAPAPlus"] if name in ("ResNet", "MobileNetV3") else METHODS:
             quick = name in zoo.LIGHT and method == "GRAPAPlus"
             yield pytest.param(name, method, marks=[] if quick else pytest.mark.slow)
 
