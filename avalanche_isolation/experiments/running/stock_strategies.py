@@ -49,7 +49,8 @@ def rehearse(strategy: SupervisedTemplate, benchmark: Any) -> None:
     """
     size = 2 * strategy.train_mb_size
     try:
-        with warnings.catch_warnings():
+        # Avalanche switches its own warnings back on, so a filter would not do.
+        with warnings.catch_warnings(record=True):
             warnings.simplefilter("ignore")
             for experience in benchmark.train_stream[:2]:
                 sample = _shortened(experience, size)
