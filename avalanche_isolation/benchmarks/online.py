@@ -114,7 +114,7 @@ def _shares(
     visits = range(count) if visits is None else visits
     listed = isinstance(visits, Sequence | np.ndarray) and len(visits)
     if not listed or not all(
-        isinstance(v, Integral) and 0 <= v < count for v in visits
+        isinstance(v, Integral) and 0 <= int(v) < count for v in visits
     ):
         reason = f"{visits!r:.60} is no list of positions in the stream"
         raise refusal("visits", reason, f"list numbers from 0 to {count - 1}")

@@ -30,6 +30,7 @@ class Joint(FineTuning):
     Avalanche's callbacks and metrics see one experience, the last.
     """
 
+    experience: Any
     _together: tuple[Any, ...] = ()
     _needs_whole_tasks = True
 
