@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
@@ -27,11 +31,13 @@ class NormCalibrationPlugin(SupervisedPlugin):
     def after_training_exp(
         self, strategy: SupervisedTemplate, **kwargs: object
     ) -> None:
-        if isinstance(strategy.experience, OnlineCLExperience):
-            return
+        if not isinstance(strategy.experience, OnlineCLExperience):
+            self._measure(strategy, strategy.dataloader)
+
+    def _measure(self, strategy: SupervisedTemplate, batches: Iterable[Any]) -> None:
         norms, count = running_norms(strategy.model), 0
         with seeded("norms", strategy.clock.train_exp_counter), torch.no_grad():
-            for batch in strategy.dataloader if norms else ():
+            for batch in batches if norms else ():
                 strategy.mbatch = batch
                 strategy._unpack_minibatch()
                 if len(strategy.mb_y) > 1:
@@ -40,6 +46,22 @@ class NormCalibrationPlugin(SupervisedPlugin):
                         strategy.forward()
                 if count == _BATCHES:
                     break
+
+
+class RecentNormsPlugin(NormCalibrationPlugin):
+    """For online streams: measures on the newest batches whenever ``train`` returns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent: deque[Any] = deque(maxlen=_BATCHES)
+
+    def after_training_iteration(
+        self, strategy: SupervisedTemplate, **kwargs: object
+    ) -> None:
+        self._recent.append(strategy.mbatch)
+
+    def after_training(self, strategy: SupervisedTemplate, **kwargs: object) -> None:
+        self._measure(strategy, self._recent)
 
 
 class SingleSamplePlugin(SupervisedPlugin):

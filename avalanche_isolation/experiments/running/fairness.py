@@ -18,6 +18,7 @@ from torch.utils.data import ConcatDataset, default_collate
 
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.training import NormCalibrationPlugin
+from avalanche_isolation.training.norms import RecentNormsPlugin
 
 
 class _FreshOptimizer(SupervisedPlugin):
@@ -64,11 +65,17 @@ def _mixed(loader: Any, memory: ConcatDataset[Any]) -> Iterator[list[torch.Tenso
         yield [torch.cat(pair) for pair in zip(batch, old, strict=True)]
 
 
+def _isolates(strategy: SupervisedTemplate) -> bool:
+    return any(isinstance(module, IsolatedModel) for module in strategy.model.modules())
+
+
 def suit_online(strategy: SupervisedTemplate) -> None:
-    """Let replay sample the whole stream evenly.
+    """Measure BatchNorm before each evaluation, and let replay sample evenly.
 
     Its default gives each experience an equal share, which is none on a long stream.
     """
+    if not _isolates(strategy):
+        strategy.plugins.insert(0, RecentNormsPlugin())
     for plugin in (p for p in strategy.plugins if isinstance(p, ReplayPlugin)):
         if isinstance(plugin.storage_policy, ExperienceBalancedBuffer):
             plugin.storage_policy = ReservoirSamplingBuffer(plugin.mem_size)
@@ -76,7 +83,7 @@ def suit_online(strategy: SupervisedTemplate) -> None:
 
 def equalise(strategy: SupervisedTemplate) -> None:
     """Start each experience without momentum, and end it by measuring BatchNorm."""
-    if any(isinstance(module, IsolatedModel) for module in strategy.model.modules()):
+    if _isolates(strategy):
         return
     strategy.plugins.insert(0, _FreshOptimizer())
     if not any(isinstance(p, NormCalibrationPlugin) for p in strategy.plugins):
