@@ -99,7 +99,7 @@ def flat_state(dispatcher: Dispatcher, prefix: str) -> dict[str, Tensor]:
     header, tensors = files.flatten(tree)
     text = bytearray(json.dumps(header).encode())
     tensors[_HEADER] = torch.frombuffer(text, dtype=torch.uint8)
-    return {prefix + _PREFIX + key: tensor for key, tensor in tensors.items()}
+    return {prefix + _PREFIX + k: tensor.contiguous() for k, tensor in tensors.items()}
 
 
 def _roll_back(dispatcher: Dispatcher, saved: Mapping[str, Any] | None) -> bool:

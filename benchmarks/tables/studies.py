@@ -67,6 +67,15 @@ def _when_learned(summary: Summary) -> str:
     return _text(spread(result.matrix[0][0] for result in summary.results.values()))
 
 
+def _longest_delay(summary: Summary) -> str:
+    """The worst over all seeds, with the number of boundaries that were not found."""
+    delays = [d for result in summary.results.values() for d in result.delays]
+    found = [delay for delay in delays if delay is not None]
+    unseen = len(delays) - len(found)
+    text = f"{max(found):,}" if found else ""
+    return text + (f" ({unseen} of {len(delays)} not found)" if unseen else "")
+
+
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
@@ -85,6 +94,8 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "cpu": ("training (CPU s)", lambda s: _text(s["cpu_seconds"], form=",.1f")),
     "ece": ("calibration error", _mean_of("calibration_error")),
     "auroc": ("unknown AUROC", _mean_of("unknown_auroc")),
+    "subnetworks": ("subnetworks", lambda s: _text(s["subnetworks"])),
+    "delay": ("longest delay", _longest_delay),
     "steps": ("steps", lambda s: _text(s["steps"], form=",.0f")),
 }
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from avalanche.training import DER, ER_ACE
+from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.training import DER, ER_ACE, Naive
 from torch import nn
 
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.experiments import load_runs
-from avalanche_isolation.experiments.running.fairness import equalise
+from avalanche_isolation.experiments.running.fairness import equalise, suit_online
 from tests.experiments.helpers import DOMAINS, MODEL, STREAM, TINY, cells, run
 
 BASE = TINY + STREAM + MODEL
@@ -86,6 +87,20 @@ def test_norms_are_measured_on_replayed_samples_too(kind):
     black, white = (float(e.dataset[0][0].mean()) for e in benchmark.train_stream)
     whiteness = (float(net[0].running_mean[0]) - black) / (white - black)
     assert 0.6 < whiteness < 0.9  # Half of a batch is new, and half of the buffer.
+
+
+def test_an_online_baseline_s_norms_are_those_of_its_newest_batches():
+    benchmark = heterogeneous_benchmark(
+        ["digits"], scenario="class", image_size=8, train_limit=32
+    )
+    net = nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 10))
+    net[0].running_mean.fill_(50)  # Two steps leave it far behind.
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    strategy = Naive(model=net, optimizer=optimizer, train_mb_size=16, evaluator=None)
+    suit_online(strategy)
+    strategy.train(split_online_stream(benchmark.train_stream, 16))
+    x = torch.stack([row[0] for row in benchmark.train_stream[0].dataset])
+    torch.testing.assert_close(net[0].running_mean, x.mean((0, 2, 3)))
 
 
 def test_der_stores_the_logits_of_measured_norms():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save
 
 from avalanche_isolation import IsolatedModel
 from tests.core import helpers as h
@@ -54,6 +54,16 @@ def test_a_stored_model_and_state_dict_answer_the_same_and_go_on(version):
         h.make(h.quick, model).train(samples.benchmark().train_stream[2])
         assert model.subnetworks == {0: 0, 1: 1, 2: 2}
         check_answers(model, ANSWERS[version]["GrowBrain"])
+
+
+@pytest.mark.parametrize("name", ["GRAPAPlus", "GrowBrain", "Graft", "LoRA"])
+def test_safetensors_takes_a_state_dict_whose_tensors_are_cloned(name):
+    strategy = samples.strategy(name)
+    strategy.train(samples.benchmark().train_stream[:2])
+    state = {k: v.clone() for k, v in strategy.model.state_dict().items()}
+    filled = IsolatedModel(samples.network())
+    filled.load_state_dict(load(save(state)))
+    assert samples.answers(filled) == samples.answers(strategy.model)
 
 
 def test_every_released_name_and_argument_is_there():

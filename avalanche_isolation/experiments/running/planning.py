@@ -172,7 +172,7 @@ class _Planner:
             )
         course = course_of(benchmark.train_stream, cell.settings, cell.seed)
         if course and cell.settings.online:  # Many methods refuse its first part.
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(record=True):
                 warnings.simplefilter("ignore")
                 strategy.train(course.stages[0].experiences[:2], eval_streams=[])
         elif course and isinstance(strategy, Joint):
