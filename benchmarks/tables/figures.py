@@ -13,22 +13,28 @@ from benchmarks.tables.studies import summaries_of
 
 
 def _headline() -> Figure:
-    """Accuracy with task labels and without, with a dot for each seed."""
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    """Accuracy in three situations, with a dot for each seed."""
+    figure = Figure(figsize=(10.5, 2.6), layout="constrained")
     panels = {
-        "MFKT, with task labels": ("plus-main", "mfkt"),
-        "MUCF, with task labels": ("plus-main", "mucf"),
-        "MNIST strong, without labels": ("routing-lenet", "mnist-strong"),
+        "Pretrained ResNet-18, with task labels": ("graft-resnet", "photos"),
+        "From scratch on MFKT, with task labels": ("plus-main", "mfkt"),
+        "Online MNIST strong, no labels or boundaries": ("online-main", "mnist-strong"),
     }
     names = {
+        "graft": "Graft",
+        "closed form": "frozen base",
+        "full copy": "a copy for each task",
+        "PEFT's LoRA": "LoRA",
         "independent": "separate networks",
         "grapa-plus": "GRAPAPlus",
         "grapa": "GRAPA",
+        "partition": "no reuse",
+        "growbrain": "GrowBrain",
         "wsn": "WSN",
-        "h2": "H2",
         "packnet-private": "PackNet",
         "adaptcl-routed": "RoutedAdaptCL",
-        "adaptcl": "AdaptCL",
+        "replay": "replay",
+        "Naive": "fine-tuning",
     }
     for axes, title in zip(figure.subplots(1, 3), panels, strict=True):
         study, stream = panels[title]
@@ -36,13 +42,13 @@ def _headline() -> Figure:
             method = summary.group.method
             if summary.group.stream == stream and method in names:
                 seeds = [result.acc for result in summary.results.values()]
-                ours = method in ("grapa-plus", "adaptcl-routed")
+                ours = method in ("graft", "grapa-plus", "adaptcl-routed")
                 colour = "#d55e00" if ours else "#555555"
                 axes.plot(seeds, [names[method]] * len(seeds), ".", c=colour, alpha=0.5)
                 axes.plot(fmean(seeds), names[method], "|", c=colour, ms=14, mew=2)
         axes.margins(0.12)
         axes.invert_yaxis()
-        axes.set_title(title, size=9)
+        axes.set_title(title, size=9, loc="right")
         axes.set_xlabel("average accuracy (%)", size=8)
         axes.tick_params(labelsize=8)
         axes.grid(axis="x", alpha=0.3)
@@ -53,16 +59,18 @@ def _headline() -> Figure:
 def figures() -> Iterator[tuple[str, Figure]]:
     """Each figure under the name of its file."""
     yield "headline", _headline()
-    for stream in "mfkt", "mucf":
-        points = {
-            s.group.method: (
-                fmean(result.stored_bytes for result in s.results.values()),
-                [result.acc for result in s.results.values()],
-            )
-            for s in summaries_of("plus-main")
-            if s.group.stream == stream
-        }
-        yield f"bytes-{stream}", plots.plot_accuracy_against_bytes(points)
+    points = {
+        s.group.method: (
+            fmean(result.stored_bytes for result in s.results.values()),
+            [result.acc for result in s.results.values()],
+        )
+        for s in summaries_of("plus-main")
+    }
+    yield "bytes-mfkt", plots.plot_accuracy_against_bytes(points)
+    photos = {s.group.method: s.first for s in summaries_of("graft-resnet")}
+    tasks = {name: (r.task_bytes, r.matrix[-1]) for name, r in photos.items()}
+    titles = photos["graft"].experiences
+    yield "graft-bytes", plots.plot_tasks_against_bytes(tasks, titles)
     full = {s.group.method: s.first for s in summaries_of("adaptcl-lenet")}
     curves = {method: result.curves for method, result in full.items()}
     names = full["adaptcl"].experiences

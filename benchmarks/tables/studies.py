@@ -63,6 +63,10 @@ def _mean_of(field: str) -> Callable[[Summary], str]:
     return column
 
 
+def _diagonal(result: Result) -> list[float | None]:
+    return [row[task] for task, row in enumerate(result.matrix)]
+
+
 def _when_learned(summary: Summary) -> str:
     return _text(spread(result.matrix[0][0] for result in summary.results.values()))
 
@@ -79,6 +83,7 @@ def _longest_delay(summary: Summary) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
+    "learned": ("each task, when learned", _each_task(_diagonal)),
     "fresh": ("first task, when learned", _when_learned),
     "first10": ("first ten tasks", _over(slice(10))),
     "last10": ("last ten tasks", _over(slice(-10, None))),
