@@ -56,9 +56,11 @@ def many_tasks(data_root: str, repeats: int = 3, tasks: int = 50) -> Ratios:
         strategy.train(benchmark.train_stream[:2])
         model, bare = _with_copies(strategy.model, tasks), strategy.model.export(1)
         with torch.no_grad():
-            ratios[f"50 tasks, {name}"] = alternate(
-                lambda model=model: model(x, labels),
-                lambda bare=bare: [*map(bare, groups)],
-                repeats,
+            ratios[f"50 tasks, {name} / the bare module on each task's samples"] = (
+                alternate(
+                    lambda model=model: model(x, labels),
+                    lambda bare=bare: [*map(bare, groups)],
+                    repeats,
+                )
             )
     return ratios
