@@ -61,7 +61,7 @@ def figures() -> Iterator[tuple[str, Figure]]:
     yield "headline", _headline()
     points = {
         s.group.method: (
-            fmean(result.stored_bytes for result in s.results.values()),
+            fmean(r.stored_bytes + r.router_bytes for r in s.results.values()),
             [result.acc for result in s.results.values()],
         )
         for s in summaries_of("plus-main")
