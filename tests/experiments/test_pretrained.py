@@ -86,19 +86,19 @@ def test_a_size_of_the_wrong_type_is_one_problem(tmp_path):
 def test_told_the_task_is_the_accuracy_of_each_experiences_subnetwork(tmp_path):
     # The same images under new classes, so that a router can only guess.
     text = """
-        epochs = 3
-        train_limit = 60
-        test_limit = 60
-        image_size = 4
+        epochs = 8
+        train_limit = 240
+        test_limit = 100
+        image_size = 8
         streams = [{name = "twice", sources = ["digits", "digits"], scenario = "class"}]
         models = [{name = "mlp", width = 32}]
-        methods = [{name = "lora", batch_size = 15, lr = 0.02}]
+        methods = [{name = "grapa-plus", batch_size = 30, lr = 0.01}]
     """
     done = run(tmp_path, text)
     assert "told the task" in done.out, done.err
     result = load_runs(tmp_path / "out")[0].result
-    assert result.told_task[0] == result.matrix[0][0] > 10  # It had no choice then.
-    assert sum(result.told_task) > sum(result.matrix[-1])
+    assert result.told_task[0] == result.matrix[0][0] > 70  # It had no choice then.
+    assert sum(result.told_task) > sum(result.matrix[-1]) + 30
     seconds = result.task_cpu_seconds
     assert len(seconds) == 2
     assert sum(seconds) == pytest.approx(result.cpu_seconds, abs=0.01)

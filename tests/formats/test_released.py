@@ -20,8 +20,11 @@ ANSWERS = {
 }
 
 
-def check_answers(model, expected):
+def check_answers(model, expected, pooled=False):
+    """With `pooled`, a later task has joined the covariance behind the route scores."""
     for key, values in samples.answers(model).items():
+        if pooled and key == "route scores":
+            continue
         found, stored = torch.tensor(values), torch.tensor(expected[key])
         torch.testing.assert_close(found, stored, rtol=1e-3, atol=1e-3)
 
@@ -37,7 +40,7 @@ def test_a_stored_run_answers_the_same_and_goes_on(version, name, tmp_path):
     if name not in ("AdaptCL", "PackNetStar"):  # Their frozen norms suit task 0 alone.
         assert h.accuracy(strategy.model.eval(), benchmark, 2) > 0.6
     if name not in ("AdaptCL", "PackNetStar", "FineTuning", "FairLwF", "FairEWC"):
-        check_answers(strategy.model, ANSWERS[version][name])
+        check_answers(strategy.model, ANSWERS[version][name], pooled=version != "v1")
     strategy.save(tmp_path / "again")
     again = samples.strategy(name)
     again.restore(tmp_path / "again")
@@ -51,9 +54,10 @@ def test_a_stored_model_and_state_dict_answer_the_same_and_go_on(version):
     filled = IsolatedModel(samples.network())
     filled.load_state_dict(load_file(HERE / version / "state_dict.safetensors"))
     for model in loaded, filled:
+        check_answers(model, ANSWERS[version]["GrowBrain"])
         h.make(h.quick, model).train(samples.benchmark().train_stream[2])
         assert model.subnetworks == {0: 0, 1: 1, 2: 2}
-        check_answers(model, ANSWERS[version]["GrowBrain"])
+        check_answers(model, ANSWERS[version]["GrowBrain"], pooled=version != "v1")
 
 
 @pytest.mark.parametrize("name", ["GRAPAPlus", "GrowBrain", "Graft", "LoRA"])
