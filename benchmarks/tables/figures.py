@@ -30,10 +30,10 @@ def _headline() -> Figure:
         "grapa": "GRAPA",
         "partition": "no reuse",
         "growbrain": "GrowBrain",
-        "wsn": "WSN",
+        "supsup": "SupSup",
         "packnet-private": "PackNet",
         "adaptcl-routed": "RoutedAdaptCL",
-        "replay": "replay",
+        "replay, SGD": "replay",
         "Naive": "fine-tuning",
     }
     for axes, title in zip(figure.subplots(1, 3), panels, strict=True):
