@@ -26,7 +26,7 @@ pages = pytest.mark.parametrize("page", tables.pages(), ids=lambda page: page.na
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder in "birds/0", "birds/1", "parts/0", "parts/1":  # The README's images.
+    for folder in "birds/0", "birds/1", "parts/0", "parts/1":  # The pages' images.
         Path("photos", folder).mkdir(parents=True)
         for index in range(5):
             Image.effect_noise((8, 8), 50).save(f"photos/{folder}/{index}.png")

@@ -55,12 +55,11 @@ def many_tasks(data_root: str, repeats: int = 3, tasks: int = 50) -> Ratios:
         strategy = build(IsolatedPackNet, net, router=False, post_prune_epochs=0)
         strategy.train(benchmark.train_stream[:2])
         model, bare = _with_copies(strategy.model, tasks), strategy.model.export(1)
+        key = f"50 tasks, {name} / the bare module on each task's samples"
         with torch.no_grad():
-            ratios[f"50 tasks, {name} / the bare module on each task's samples"] = (
-                alternate(
-                    lambda model=model: model(x, labels),
-                    lambda bare=bare: [*map(bare, groups)],
-                    repeats,
-                )
+            ratios[key] = alternate(
+                lambda model=model: model(x, labels),
+                lambda bare=bare: [*map(bare, groups)],
+                repeats,
             )
     return ratios

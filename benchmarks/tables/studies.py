@@ -33,14 +33,6 @@ def _accuracy(value: Spread | None) -> str:
     return _text(value, form=".2f") + deviation
 
 
-def _over(tasks: slice) -> Callable[[Summary], str]:
-    def column(summary: Summary) -> str:
-        parts = [result.matrix[-1][tasks] for result in summary.results.values()]
-        return _accuracy(spread(sum(part) / len(part) for part in parts))
-
-    return column
-
-
 def owned_shares(result: Result) -> list[float]:
     """The percentage of the shared weights that each task owns."""
     size = sum(result.layers.values())
@@ -85,9 +77,6 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
     "learned": ("each task, when learned", _each_task(_diagonal)),
     "fresh": ("first task, when learned", _when_learned),
-    "first10": ("first ten tasks", _over(slice(10))),
-    "last10": ("last ten tasks", _over(slice(-10, None))),
-    "last5": ("last five tasks", _over(slice(-5, None))),
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
     "used": ("owned (%)", lambda s: _text(s["used_fraction"], 100, ".0f")),
