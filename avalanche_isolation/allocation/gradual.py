@@ -1,10 +1,8 @@
-"""GRAPAPlus's allocation: prune while training, to a size that fits the task."""
+"""GRAPAPlus's allocation: prune while training, to a share of the free weights."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-
-from torch import Tensor
 
 from avalanche_isolation._errors import check_count, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy
@@ -15,14 +13,8 @@ from avalanche_isolation.subnets.active.pruning import cubic, largest
 from avalanche_isolation.subnets.active.trial import Trial
 
 # Parts of the time before the masks are fixed.
-_MEASURES_FROM, _PRUNES_FROM, _PRUNES_UNTIL = 0.05, 0.125, 0.8
+_PRUNES_FROM, _PRUNES_UNTIL = 0.125, 0.8
 _INTERVAL = 8  # Steps between two choices of the mask.
-_USUAL_ERROR = 0.35
-
-
-def _claim(error: float) -> float:
-    """The weight of a task's claim on the free capacity."""
-    return 0.4 + 2.6 * error
 
 
 def spread(free: Mapping[str, int], total: float, most: float) -> dict[str, int]:
@@ -43,16 +35,14 @@ def spread(free: Mapping[str, int], total: float, most: float) -> dict[str, int]
 class _PruningGate(Gate):
     def __init__(self, policy: GradualPruning, trial: Trial):
         super().__init__()
-        self.policy, self.index, self.room = policy, trial.subnetwork, trial.room
-        self.chance = 1 - trial.objective.chance(len(trial.classes))
-        usual = policy._share(self.index, _USUAL_ERROR)
-        self.tiny = policy._tiny(trial, usual * self.room)
+        self.policy, self.room = policy, trial.room
+        self.share = policy._share(trial.subnetwork)
+        self.tiny = policy._tiny(trial, self.share * self.room)
         others = self.tiny.others(trial.layers)
         self.free = {
             name: int(layer.keep.count_nonzero()) for name, layer in others.items()
         }
-        self.errors: list[Tensor] = []
-        self.targets: dict[str, int] | None = None
+        self.targets = self._plan(self.share)
         self.steps = 0
 
     def start(self, layers: Mapping[str, Layer]) -> None:
@@ -62,19 +52,13 @@ class _PruningGate(Gate):
         if self.room < len(layers):
             self._prune(layers, 1)
 
-    def _plan(self) -> dict[str, int]:
-        error = _USUAL_ERROR
-        if self.errors:
-            mean = float(sum(self.errors) / len(self.errors))
-            error = min(mean / self.chance, 1) if self.chance else 0
-        share = self.policy._share(self.index, error)
-        # An easy task must not spend its whole allowance on its tiny layers.
+    def _plan(self, share: float) -> dict[str, int]:
+        """How many free weights each layer keeps in the end."""
+        # The tiny layers must not take a task's whole allowance.
         total = max(share * self.room - self.tiny.size, self.tiny.size)
         return self.policy._spread(self.free, total, min(2 * share, 1))
 
     def _prune(self, layers: Mapping[str, Layer], progress: float) -> None:
-        if self.targets is None:
-            self.targets = self._plan()
         for name, target in self.targets.items():
             if self.free[name]:
                 layer = layers[name]
@@ -87,8 +71,6 @@ class _PruningGate(Gate):
                 span = _PRUNES_UNTIL - _PRUNES_FROM
                 self._prune(layers, (step.progress - _PRUNES_FROM) / span)
             self.steps += 1
-        elif step.progress >= _MEASURES_FROM:
-            self.errors.append(step.error())
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
         self._prune(layers, 1)
@@ -97,9 +79,9 @@ class _PruningGate(Gate):
 
 
 class GradualPruning(AllocationPolicy):
-    """Prunes by magnitude during training, to a share of the room that fits the task.
+    """Prunes by magnitude during training, to a share of the free weights.
 
-    The share grows with the task's early training error, which costs nothing to read.
+    A task shares the free weights equally with the tasks that are expected after it.
     Pruned weights go on getting their gradient and may return. Tiny layers stay whole,
     and small ones stay denser than large ones.
 
@@ -118,12 +100,12 @@ class GradualPruning(AllocationPolicy):
             raise_any(check_count("expected_tasks", expected_tasks))
         self.expected_tasks = expected_tasks
 
-    def _share(self, index: int, error: float) -> float:
-        """The share of the room for a task with this error, relative to chance."""
+    def _share(self, index: int) -> float:
+        """The share of the free weights that the task with this index gets."""
         to_come = 1.5 + index / 4
         if self.expected_tasks is not None and index < self.expected_tasks:
             to_come = self.expected_tasks - index - 1
-        return _claim(error) / (_claim(error) + to_come * _claim(_USUAL_ERROR))
+        return 1 / (1 + to_come)
 
     def gate(self, trial: Trial) -> Gate:
         return _PruningGate(self, trial)

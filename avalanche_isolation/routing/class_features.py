@@ -57,15 +57,16 @@ class InputFeatures(nn.Module):
 
     :param size: The filters for an image, or a sixteenth of the bins for words.
     :param side: The smaller side of an image.
+    :param mirror: Whether an image and its mirror image get the same features.
     """
 
-    def __init__(self, kind: InputKind, size: int, side: int):
+    def __init__(self, kind: InputKind, size: int, side: int, mirror: bool = False):
         super().__init__()
         self.key, self.mask = kind.key, kind.mask
         self.own: nn.Module | None = None
         self.numbers = None if kind.name in ("image", "words") else Features(kind)
         if kind.name == "image":
-            self.own = PatchFeatures(size, kind.size, side)
+            self.own = PatchFeatures(size, kind.size, side, mirror)
         elif kind.name == "words":
             self.own = _Words(_BINS_A_UNIT * size, kind.size)
         elif kind.name == "signal":

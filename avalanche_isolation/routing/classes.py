@@ -150,6 +150,14 @@ class _ClassReader(Reader):
         return finite_scores(torch.stack(scores, 1))
 
 
+def _size_problems(name: str, value: int | None) -> list[Problem]:
+    problems = [] if value is None else check_count(name, value, 2)
+    if not problems and (value or 0) > _LARGEST_SIZE:
+        remedy = f"give at most {_LARGEST_SIZE}"
+        problems.append(Problem(name, f"{value} is out of range", remedy))
+    return problems
+
+
 class ClassStatistics(Router):
     """A mean for each class, and a covariance that is pooled over all tasks.
 
@@ -157,8 +165,12 @@ class ClassStatistics(Router):
         the inputs, and ``"base"`` those of a network that no task changes. ``"auto"``
         takes the base if there is one. Your own module gets a batch and returns a row
         for each sample; it is copied and never trained.
-    :param size: The number of filters for images. It also sets how many axes of its
-        covariance a task stores. By default it grows with the network, from 16 to 256.
+    :param size: The number of filters for images. By default it grows with the network,
+        from 16 to 256.
+    :param axes: How many principal axes of its covariance a task stores. The default is
+        half of ``size``. Each axis costs a byte for each feature.
+    :param mirror: Average the features of each image and its mirror image. This suits
+        photos, and not digits or letters. It doubles the time that the features take.
     :param screen: With features of the inputs, let :class:`InputStatistics` decide the
         samples that it is sure of. That saves time, and costs up to 100 kB a task.
     """
@@ -168,12 +180,11 @@ class ClassStatistics(Router):
         features: str | nn.Module = "auto",
         *,
         size: int | None = None,
+        axes: int | None = None,
+        mirror: bool = False,
         screen: bool = True,
     ):
-        problems = [] if size is None else check_count("size", size, 2)
-        if not problems and (size or 0) > _LARGEST_SIZE:
-            remedy = f"give at most {_LARGEST_SIZE}"
-            problems.append(Problem("size", f"{size} is out of range", remedy))
+        problems = _size_problems("size", size) + _size_problems("axes", axes)
         self.module = (
             clone(features).eval() if isinstance(features, nn.Module) else None
         )
@@ -182,7 +193,8 @@ class ClassStatistics(Router):
             problems.append(Problem("features", f"{features!r:.60} is unknown", remedy))
         raise_any(problems)
         self.source = "module" if self.module is not None else str(features)
-        self.size, self.screen = size, bool(screen)
+        self.size, self.axes = size, axes
+        self.mirror, self.screen = bool(mirror), bool(screen)
 
     @property
     def name(self) -> str:
@@ -201,11 +213,17 @@ class ClassStatistics(Router):
         )
         source = "base" if taps else "module" if source == "module" else "inputs"
         size = min(16 * max(round(network.size**0.5 / 50), 1), 256)
+        size = self.size or (size if source == "inputs" else 64)
         image = kind.name == "image"
+        if self.mirror and not (image and source == "inputs"):
+            reason = "mirror=True needs images, and the fixed features of the inputs"
+            raise refusal("router", reason, 'leave it out, or give features="inputs"')
         return {
             "inputs": asdict(kind),
             "source": source,
-            "size": self.size or (size if source == "inputs" else 64),
+            "size": size,
+            "axes": self.axes or size // 2,
+            "mirror": self.mirror,
             "side": min(batches.main_input(x).shape[2:]) if image else 0,
             "screen": self.screen and source == "inputs",
             "taps": taps,
@@ -222,7 +240,8 @@ class ClassStatistics(Router):
         elif kind["source"] == "base":
             classes = BaseFeatures(network, kind["taps"])
         else:
-            classes = InputFeatures(inputs, kind["size"], kind["side"])
+            mirror = kind.get("mirror", False)
+            classes = InputFeatures(inputs, kind["size"], kind["side"], mirror)
             screen = _Screen(inputs, kind["side"]) if kind["screen"] else None
         return _Blocks(classes, screen)
 
@@ -232,7 +251,7 @@ class ClassStatistics(Router):
         return blocks.screen or blocks
 
     def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> Any:
-        own, rank = features[0], kind["size"] // 2
+        own, rank = features[0], kind.get("axes", kind["size"] // 2)
         ids = own.new_zeros(len(own), dtype=torch.long) if classes is None else classes
         held = slice(len(own) // _HELD_OUT or None)
         rest = slice(len(own) // _HELD_OUT, None)

@@ -69,12 +69,14 @@ class PatchFeatures(nn.Module):
     """Each filter's response of either sign, past a threshold, pooled to 3x3.
 
     :param side: The side that images are brought to.
+    :param mirror: Average the features of each image and its mirror image.
     """
 
     filters: Tensor
 
-    def __init__(self, filters: int, channels: int, side: int):
+    def __init__(self, filters: int, channels: int, side: int, mirror: bool = False):
         super().__init__()
+        self.mirror = mirror
         self.side = min(max(side, _SIDE + _CELLS - 1), LARGEST_SIDE)
         positions = self.side - _SIDE + 1
         self.stride = positions // _CELLS
@@ -86,6 +88,10 @@ class PatchFeatures(nn.Module):
         return F.avg_pool2d(responses.relu_(), self.window, self.stride).flatten(1)
 
     def forward(self, x: Tensor) -> Tensor:
+        features = self._features(x)
+        return (features + self._features(x.flip(3))) / 2 if self.mirror else features
+
+    def _features(self, x: Tensor) -> Tensor:
         x = F.adaptive_avg_pool2d(x.float(), self.side)
         x = x - x.mean((1, 2, 3), keepdim=True)  # So any normalisation will do.
         x = x / (x.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-6)

@@ -1,16 +1,17 @@
-"""GRAPAPlus with one idea left out, for the protocols of its ablations."""
+"""GRAPAPlus with one idea left out or added, for the protocols of its ablations."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from avalanche_isolation import GRAPA
 from avalanche_isolation.allocation import GradualPruning, gradual
 from avalanche_isolation.allocation.private_layers import PrivateLayers
 from avalanche_isolation.reuse import LearnedReuse, ReuseAll
-from avalanche_isolation.subnets import Gate, Layer, Trial
+from avalanche_isolation.subnets import Gate, Layer, Step, Trial
 
 
 class NoTinyLayers(GradualPruning):
@@ -27,11 +28,26 @@ class OneRate(GradualPruning):
         return {name: int(n * total / sum(free.values())) for name, n in free.items()}
 
 
-class EqualClaims(GradualPruning):
-    """A task's share does not depend on its error."""
+class _ErrorGate(gradual._PruningGate):
+    def __init__(self, policy: GradualPruning, trial: Trial):
+        super().__init__(policy, trial)
+        self.chance = 1 - trial.objective.chance(len(trial.classes))
+        self.errors: list[float] = []
 
-    def _share(self, index: int, error: float) -> float:
-        return super()._share(index, gradual._USUAL_ERROR)
+    def step(self, layers: Mapping[str, Layer], step: Step) -> None:
+        if 0.05 <= step.progress < gradual._PRUNES_FROM:
+            self.errors.append(float(step.error()))
+            claim = 0.4 + 2.6 * min(fmean(self.errors) / self.chance, 1)
+            others = (1 / self.share - 1) * (0.4 + 2.6 * 0.35)
+            self.targets = self._plan(claim / (claim + others))
+        super().step(layers, step)
+
+
+class ShareByError(GradualPruning):
+    """A task's share grows with its early training error, as in release 0.1.0."""
+
+    def gate(self, trial: Trial) -> Gate:
+        return _ErrorGate(self, trial)
 
 
 class _OneShotGate(gradual._PruningGate):
@@ -54,16 +70,16 @@ class OneShot(GradualPruning):
 
 _REUSE = partial(LearnedReuse, warm_start=False)
 _POLICIES = {
-    "learned reuse": (ReuseAll, GradualPruning),
-    "random start": (LearnedReuse, GradualPruning),
-    "tiny layers": (_REUSE, NoTinyLayers),
-    "rates per layer": (_REUSE, OneRate),
-    "share by error": (_REUSE, EqualClaims),
-    "gradual pruning": (_REUSE, OneShot),
+    "reuse all": (ReuseAll, GradualPruning),
+    "no private layers": (_REUSE, NoTinyLayers),
+    "one rate": (_REUSE, OneRate),
+    "prune once": (_REUSE, OneShot),
+    "warm start": (LearnedReuse, GradualPruning),
+    "share by error": (_REUSE, ShareByError),
 }
 
 
-def plus(*, without: str, **kwargs: Any) -> GRAPA:
-    """The core's two-policy strategy, with GRAPAPlus's policies but for one idea."""
-    reuse, allocation = _POLICIES[without]
+def plus(*, change: str, **kwargs: Any) -> GRAPA:
+    """The core's two-policy strategy, with GRAPAPlus's policies but for one change."""
+    reuse, allocation = _POLICIES[change]
     return GRAPA(reuse=reuse(), allocation=allocation(), **kwargs)

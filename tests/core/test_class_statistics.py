@@ -189,8 +189,34 @@ def test_the_patch_features_that_files_rely_on_have_not_changed():
     )
 
 
+@pytest.mark.parametrize("mirror", [True, False])
+def test_mirror_gives_an_image_and_its_mirror_image_one_route(mirror, tmp_path):
+    router = ClassStatistics(mirror=mirror, screen=False)
+    model = h.trained(h.two_tasks(), h.mlp(), router=router).model
+    model.save(tmp_path / "model")
+    model, x = IsolatedModel.load(tmp_path / "model", h.mlp()), torch.rand(8, *h.IMAGE)
+    scores = model.route_scores(x), model.route_scores(x.flip(3))
+    assert torch.allclose(*scores, atol=1e-3) == mirror
+
+
+def test_mirror_needs_images():
+    with pytest.raises(IsolationError, match="mirror=True needs images"):
+        h.trained(split(), h.mlp(24), router=ClassStatistics(mirror=True))
+
+
+def test_more_axes_follow_correlated_noise_better():
+    x, y = overlapping(1500, 2)
+
+    def routed_right(axes):
+        router = ClassStatistics(axes=axes, screen=False)
+        model = h.trained(split(), h.mlp(24), train_epochs=1, router=router).model
+        return (model.route(x) == y // 2).float().mean()
+
+    assert routed_right(4) > routed_right(2) + 0.02
+
+
 @pytest.mark.parametrize(
-    "options", [{"size": 0}, {"size": 10**6}, {"features": "pixels"}]
+    "options", [{"size": 0}, {"size": 10**6}, {"axes": 1.5}, {"features": "pixels"}]
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(IsolationError, match=next(iter(options))):

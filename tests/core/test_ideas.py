@@ -123,16 +123,13 @@ def test_wsn_learns_its_scores():
     assert (seen[0] != seen[1]).float().mean() > 0.05
 
 
-def test_gradual_pruning_gives_a_hard_task_more_than_an_easy_one():
-    easy, hard = (
-        h.trained(
-            h.toy([range(4)], count=320, noise=noise), h.mlp(), GRAPAPlus, router=False
-        )
-        .model.usage()
-        .used_fraction
-        for noise in (0.1, 12)
-    )
-    assert 1.3 * easy < hard < 0.75
+@pytest.mark.parametrize("noise", [0.1, 12])
+@pytest.mark.parametrize(("expected", "share"), [(None, 0.4), (4, 0.25)])
+def test_gradual_pruning_shares_equally_with_the_tasks_to_come(noise, expected, share):
+    benchmark = h.toy([range(4)], count=320, noise=noise)
+    options = {"router": False, "expected_tasks": expected}
+    usage = h.trained(benchmark, h.mlp(), GRAPAPlus, **options).model.usage()
+    assert usage.used_fraction == pytest.approx(share, abs=0.01)
 
 
 def test_supsup_and_piggyback_store_one_bit_for_each_weight():
