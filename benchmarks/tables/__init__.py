@@ -15,6 +15,8 @@ from benchmarks.tables import papers, speed, studies
 ROOT = Path(__file__).parents[2]
 KINDS: dict[str, Callable[..., str]] = {
     "results": studies.table,
+    "across": studies.across,
+    "method": studies.of_method,
     "beside": papers.accuracies,
     "transfer": papers.transfer,
     "capacity": papers.capacity,

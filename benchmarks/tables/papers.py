@@ -21,6 +21,7 @@ def _family(summary: Summary) -> str:
 def _published(summary: Summary) -> list[str]:
     """ACC, BWT and FWT, as far as the source has them."""
     key = [summary.study.removesuffix("-small"), summary.group.stream, _family(summary)]
+    key[2] = key[2].removesuffix("-released")
     rows = csv.reader(
         Path(__file__).with_name("published.csv").read_text("utf-8").split("\n")
     )
@@ -44,7 +45,7 @@ def accuracies(*studies: str) -> str:
 
 
 def transfer(*studies: str) -> str:
-    """ACC / BWT / FWT: published, and ours for each study and kind of statistics."""
+    """ACC, BWT and FWT: published, and ours for each study and kind of statistics."""
     table: dict[tuple[str, str], dict[str, list[str]]] = {}
     for summary in summaries_of(*studies):
         by_batch = summary.first.cell.settings.batch_statistics
@@ -53,11 +54,12 @@ def transfer(*studies: str) -> str:
         row = table.setdefault(key, {"published": _published(summary)})
         row[summary.study if len(studies) > 1 else column] = _ours(summary)
     columns = list(next(iter(table.values())))
+    first = len({stream for stream, _ in table}) == 1  # Then no stream is named.
     rows = (
-        [*key, *(" / ".join(row.get(column, ())) for column in columns)]
+        [*key[first:], *(", ".join(row.get(column, ())) for column in columns)]
         for key, row in table.items()
     )
-    return markdown(["stream", "method", *columns], rows)
+    return markdown([*["stream", "method"][first:], *columns], rows)
 
 
 def capacity(study: str, stream: str) -> str:

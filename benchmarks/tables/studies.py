@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from avalanche_isolation.experiments import load_runs, paired_differences, summarise
@@ -63,6 +64,10 @@ def _when_learned(summary: Summary) -> str:
     return _text(spread(result.matrix[0][0] for result in summary.results.values()))
 
 
+def _last_five(summary: Summary) -> str:
+    return _text(spread(fmean(r.matrix[-1][-5:]) for r in summary.results.values()))
+
+
 def _longest_delay(summary: Summary) -> str:
     """The worst over all seeds, with the number of boundaries that were not found."""
     delays = [d for result in summary.results.values() for d in result.delays]
@@ -76,6 +81,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
     "learned": ("each task, when learned", _each_task(_diagonal)),
+    "late": ("last five tasks (%)", _last_five),
     "fresh": ("first task, when learned", _when_learned),
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
@@ -121,3 +127,28 @@ def table(study: str, *names: str) -> str:
     columns += [_gaps(study, summaries) if n == "gap" else COLUMNS[n] for n in names]
     rows = ([cell(summary) for _, cell in columns] for summary in summaries)
     return markdown([title for title, _ in columns], rows)
+
+
+def _pivot(corner: str, cells: Iterable[tuple[str, str, str]]) -> str:
+    """A Markdown table from the row, the column and the text of each cell."""
+    rows: dict[str, dict[str, str]] = {}
+    for row, column, text in cells:
+        rows.setdefault(row, {})[column] = text
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    lines = ([name, *(row.get(c, "") for c in columns)] for name, row in rows.items())
+    return markdown([corner, *columns], lines)
+
+
+def across(name: str, *studies: str) -> str:
+    """One of the :data:`COLUMNS` for each method and stream."""
+    cell, summaries = COLUMNS[name][1], summaries_of(*studies)
+    cells = ((s.group.method, s.group.stream, cell(s)) for s in summaries)
+    return _pivot("method", cells)
+
+
+def of_method(method: str, names: str, *studies: str) -> str:
+    """Some :data:`COLUMNS`, joined by commas, for one method on each stream."""
+    own = [s for s in summaries_of(*studies) if s.group.method == method]
+    columns = [COLUMNS[name] for name in names.split(",")]
+    cells = ((s.group.stream, title, cell(s)) for s in own for title, cell in columns)
+    return _pivot("stream", cells)

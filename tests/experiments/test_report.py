@@ -77,6 +77,7 @@ def test_latex_has_one_table_across_streams_with_the_best_in_bold():
     assert r"b & \textbf{60.00} & 9.00 \\" in source
     assert r"c & \textbf{60.00} & n/a \\" in source
     assert source.count(r"\textbf") == 3 + 2 + 2
+    assert source.count(r"\resizebox") == source.count(r"\end{tabular}}") == 3
     labels = re.findall(r"\\label{(.*)}", source)
     assert labels == ["tab:study", "tab:study:one:m", "tab:study:one:m:2"]
 

@@ -26,14 +26,17 @@ _SIGNS = {
 
 
 def document_part(tables: Iterable[Table]) -> str:
-    """Return ``table`` environments with distinct labels. They need ``booktabs``."""
+    """Return ``table`` environments with distinct labels.
+
+    They need ``booktabs`` and ``graphicx``. A table shrinks to the width of the text.
+    """
     seen: Counter[str] = Counter()
     parts = []
     for table in tables:
         name = table.label or slug(table.title)
         seen[name] += 1
         parts.append(_environment(table, name + f":{seen[name]}" * (seen[name] > 1)))
-    return "\n".join(parts)
+    return "\n".join([r"% Needs \usepackage{booktabs,graphicx}", *parts])
 
 
 def _text(value: str) -> str:
@@ -52,8 +55,9 @@ def _environment(table: Table, label: str) -> str:
     lines = [
         *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"),
         rf"\label{{tab:{label}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
         *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
-        *(r"\end{tabular}", r"\end{table}"),
+        *(r"\end{tabular}}", r"\end{table}"),
     ]
     return "\n".join(lines) + "\n"
