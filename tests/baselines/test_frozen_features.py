@@ -47,6 +47,7 @@ def test_ranpac_adapts_to_the_first_experience_alone_and_resumes(tmp_path):
         states.append(torch.cat([t.flatten() for t in net.state_dict().values()]))
         strategy.train(stream[index])
     assert not torch.equal(states[0], states[1]) and torch.equal(states[1], states[2])
+    assert not net[1].running_mean.any() and (net[1].running_var == 1).all()
     strategy.save(tmp_path / "run")
     (resumed := build()[1]).restore(tmp_path / "run")
     x = overlapping(20, 1)[0]

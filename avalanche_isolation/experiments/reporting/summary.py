@@ -54,7 +54,33 @@ class Summary:
 
     ``summary["acc"]`` gives that measure's mean and its sample standard deviation over
     the seeds, which is ``None`` for a single seed. Any number in a ``Result`` can be
-    read in this way.
+    read in this way. All but the last two of these are columns of ``results.csv``:
+
+    ``acc``, ``bwt``, ``fwt``
+        Accuracy and transfer in percent, or the score of another objective.
+    ``routing_acc``
+        The percentage of samples that the router sent to their own experience.
+    ``told_task_acc``
+        The accuracy if each experience's own subnetwork answers, without the router.
+    ``stored_bytes``, ``router_bytes``
+        The size of what prediction needs, with masks and any replay buffer. The router
+        is counted apart.
+    ``bytes_per_task``
+        The mean size of what one task has for itself.
+    ``used_params``, ``used_fraction``
+        The number of weights that tasks own or hold privately, and the owned share of
+        the shared weights.
+    ``train_seconds``, ``cpu_seconds``, ``steps``
+        The wall time, processor time and gradient steps of training, with searches and
+        without evaluation.
+    ``subnetworks``, ``longest_delay``
+        On an online stream, the number of tasks that were found, and the most samples
+        that a change took to detect.
+    ``calibration_error``
+        The expected calibration error of the final class probabilities, from 0 to 1.
+    ``unknown_auroc``
+        How well ``familiarity`` tells learned from unseen experiences halfway through
+        the stream. 0.5 is chance and 1 is perfect.
 
     :param results: The results by seed.
     """

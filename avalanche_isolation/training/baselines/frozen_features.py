@@ -16,7 +16,7 @@ from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
 from avalanche_isolation.subnets.heads import ABSENT
-from avalanche_isolation.subnets.modules import in_mode
+from avalanche_isolation.subnets.modules import in_mode, running_norms
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training.baselines.base import Baseline
 from avalanche_isolation.training.isolation.data import Samples, labels_of
@@ -71,7 +71,8 @@ class _OnFeatures(nn.Module):
 
     def forward(self, x: Inputs) -> Any:
         if self.training:  # Only the first task's adaptation trains.
-            return batches.call(self.network, x)
+            with in_mode(list(running_norms(self.network)), False):
+                return batches.call(self.network, x)
         self.solved = self.solved or self.statistics.classifier()
         scores = nn.functional.linear(self.features(x), *self.solved)
         return scores.masked_fill(self.statistics.counts == 0, ABSENT)
@@ -84,6 +85,7 @@ class OnFrozenFeatures(Baseline):
     class of the stream.
 
     :param adapt: Fine-tune the network on the first experience, for ``train_epochs``.
+        BatchNorm keeps its pretrained statistics, which later experiences need.
     """
 
     def __init__(
