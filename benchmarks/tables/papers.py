@@ -20,8 +20,8 @@ def _family(summary: Summary) -> str:
 
 def _published(summary: Summary) -> list[str]:
     """ACC, BWT and FWT, as far as the source has them."""
-    key = [summary.study.removesuffix("-small"), summary.group.stream, _family(summary)]
-    key[2] = key[2].removesuffix("-released")
+    study = summary.study.removesuffix("-small").replace("-released", "-lenet")
+    key = [study, summary.group.stream, _family(summary).removesuffix("-released")]
     rows = csv.reader(
         Path(__file__).with_name("published.csv").read_text("utf-8").split("\n")
     )
@@ -45,14 +45,14 @@ def accuracies(*studies: str) -> str:
 
 
 def transfer(*studies: str) -> str:
-    """ACC, BWT and FWT: published, and ours for each study and kind of statistics."""
+    """ACC, BWT and FWT: published, and ours for each kind of statistics."""
     table: dict[tuple[str, str], dict[str, list[str]]] = {}
     for summary in summaries_of(*studies):
         by_batch = summary.first.cell.settings.batch_statistics
         column = "test-batch statistics" if by_batch else "eval mode"
         key = summary.group.stream, _family(summary)
         row = table.setdefault(key, {"published": _published(summary)})
-        row[summary.study if len(studies) > 1 else column] = _ours(summary)
+        row[column] = _ours(summary)
     columns = list(next(iter(table.values())))
     first = len({stream for stream, _ in table}) == 1  # Then no stream is named.
     rows = (

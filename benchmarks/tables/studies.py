@@ -85,7 +85,6 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "fresh": ("first task, when learned", _when_learned),
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
-    "used": ("owned (%)", lambda s: _text(s["used_fraction"], 100, ".0f")),
     "shares": ("owned by each task (%)", _each_task(owned_shares)),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
