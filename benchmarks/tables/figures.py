@@ -18,7 +18,7 @@ def _headline() -> Figure:
     panels = {
         "Pretrained ResNet-18, with task labels": ("graft-resnet", "photos"),
         "From scratch on MFKT, with task labels": ("plus-main", "mfkt"),
-        "Online MNIST strong, no labels or boundaries": ("online-main", "mnist-strong"),
+        "Split CIFAR-100 from scratch, no labels": ("classes-cifar", "split-cifar100"),
     }
     names = {
         "graft": "Graft",
@@ -32,9 +32,10 @@ def _headline() -> Figure:
         "growbrain": "GrowBrain",
         "supsup": "SupSup",
         "packnet-private": "PackNet",
-        "adaptcl-routed": "RoutedAdaptCL",
-        "replay, SGD": "replay",
-        "Naive": "fine-tuning",
+        "grapa-plus, photo router": "with the photo router",
+        "packnet-private, photo router": "PackNet with that router",
+        "replay": "replay",
+        "der++": "DER++",
     }
     for axes, title in zip(figure.subplots(1, 3), panels, strict=True):
         study, stream = panels[title]
@@ -42,7 +43,7 @@ def _headline() -> Figure:
             method = summary.group.method
             if summary.group.stream == stream and method in names:
                 seeds = [result.acc for result in summary.results.values()]
-                ours = method in ("graft", "grapa-plus", "adaptcl-routed")
+                ours = method.startswith(("graft", "grapa-plus"))
                 colour = "#d55e00" if ours else "#555555"
                 axes.plot(seeds, [names[method]] * len(seeds), ".", c=colour, alpha=0.5)
                 axes.plot(fmean(seeds), names[method], "|", c=colour, ms=14, mew=2)
@@ -71,13 +72,14 @@ def figures() -> Iterator[tuple[str, Figure]]:
     tasks = {name: (r.task_bytes, r.matrix[-1]) for name, r in photos.items()}
     titles = photos["graft"].experiences
     yield "graft-bytes", plots.plot_tasks_against_bytes(tasks, titles)
-    full = {s.group.method: s.first for s in summaries_of("adaptcl-lenet")}
+    lenet = summaries_of("adaptcl-lenet", "adaptcl-released")
+    full = {s.group.method: s.first for s in lenet}
     curves = {method: result.curves for method, result in full.items()}
     names = full["adaptcl"].experiences
     yield "lenet-curves", plots.plot_accuracy_curves(curves, names)
     shifts = summaries_of("adaptcl-shifts-small")
     small = {(s.group.stream, s.group.method): s.first for s in shifts}
-    adaptcl = small["mnist-strong", "adaptcl (batch_statistics=False)"]
+    adaptcl = small["mnist-strong", "adaptcl-released (batch_statistics=False)"]
     yield (
         "resnet-keep-ratios",
         plots.plot_keep_ratios(task_details.unpack_records(adaptcl)),
