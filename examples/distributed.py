@@ -1,6 +1,15 @@
 """Train one model in several processes, with larger and cheaper steps.
 
 torchrun --nproc-per-node 2 examples/distributed.py
+
+- The ranks share out each epoch, and each takes ``train_mb_size`` samples a step under
+  ``DistributedDataParallel``. Gates' gradients are averaged too.
+- Votes, searches and router fits run in full on every rank, and the first rank's
+  outcome holds, as do its norms. So they get no faster, and every rank ends with the
+  same model.
+- Evaluation is not shared out, nor is a loader that a plugin such as replay puts in
+  place.
+- Save from one rank.
 """
 
 import os

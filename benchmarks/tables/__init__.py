@@ -19,7 +19,6 @@ KINDS: dict[str, Callable[..., str]] = {
     "method": studies.of_method,
     "beside": papers.accuracies,
     "transfer": papers.transfer,
-    "capacity": papers.capacity,
     "speed": speed.table,
 }
 _BLOCK = re.compile(r"(<!-- (\w+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -9,7 +9,7 @@ import csv
 from pathlib import Path
 
 from avalanche_isolation.experiments.reporting.summary import Summary
-from benchmarks.tables.studies import markdown, owned_shares, summaries_of
+from benchmarks.tables.studies import markdown, summaries_of
 
 _SCORES = ("acc", "bwt", "fwt")
 
@@ -60,13 +60,3 @@ def transfer(*studies: str) -> str:
         for key, row in table.items()
     )
     return markdown([*["stream", "method"][first:], *columns], rows)
-
-
-def capacity(study: str, stream: str) -> str:
-    """The percentage of the shared weights that no task owns, after every fifth."""
-    rows, counts = [], range(5, 21, 5)
-    for summary in summaries_of(study):
-        if summary.group.stream == stream and (owned := owned_shares(summary.first)):
-            free = (f"{100 - sum(owned[:n]):.2f}" for n in counts)
-            rows.append([_family(summary), *free])
-    return markdown(["method", *(f"after {n} tasks" for n in counts)], rows)

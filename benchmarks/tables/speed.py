@@ -63,21 +63,9 @@ def _figure(found: list[float]) -> str:
     return f"{middle} ({low} to {high})" if len(found) > 1 else middle
 
 
-def _waits(measured: dict[str, list[float]]) -> str:
-    """The methods that share each kind of step and its highest count."""
-    methods: dict[tuple[str, float], list[str]] = {}
-    for key, found in measured.items():
-        _, method, kind = key.split(", ")
-        methods.setdefault((kind, max(found)), []).append(f"`{method}`")
-    rows = [[k, ", ".join(v), f"{n:g}"] for (k, n), v in sorted(methods.items())]
-    return markdown(["step", "methods", "waits"], rows)
-
-
 def table(name: str) -> str:
     """Each figure's median, with its lowest and highest repeat."""
     measured = _measured("*" if name in _ROWS else name)
-    if name == "waits":
-        return _waits(measured)
     labels = _ROWS.get(name) or {key: key.partition(" / ")[::2] for key in measured}
     rows = [[*label, _figure(measured[key])] for key, label in labels.items()]
     if not any(against for _, against, _ in rows):

@@ -34,7 +34,7 @@ def _accuracy(value: Spread | None) -> str:
     return _text(value, form=".2f") + deviation
 
 
-def owned_shares(result: Result) -> list[float]:
+def _owned_shares(result: Result) -> list[float]:
     """The percentage of the shared weights that each task owns."""
     size = sum(result.layers.values())
     return [100 * sum(task["owned"]) / size for task in result.tasks]
@@ -60,10 +60,6 @@ def _diagonal(result: Result) -> list[float | None]:
     return [row[task] for task, row in enumerate(result.matrix)]
 
 
-def _when_learned(summary: Summary) -> str:
-    return _text(spread(result.matrix[0][0] for result in summary.results.values()))
-
-
 def _last_five(summary: Summary) -> str:
     return _text(spread(fmean(r.matrix[-1][-5:]) for r in summary.results.values()))
 
@@ -82,10 +78,9 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
     "learned": ("each task, when learned", _each_task(_diagonal)),
     "late": ("last five tasks (%)", _last_five),
-    "fresh": ("first task, when learned", _when_learned),
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
-    "shares": ("owned by each task (%)", _each_task(owned_shares)),
+    "shares": ("owned by each task (%)", _each_task(_owned_shares)),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
     "told": ("told the task (%)", lambda s: _accuracy(s["told_task_acc"])),
