@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.benchmarks.tiny_models import timm_model
-from tests.core.test_distributed import torchrun
 from tests.experiments.helpers import command, rows
+from tests.training.test_distributed import torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.slow

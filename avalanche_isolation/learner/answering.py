@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.engine.model import Finished
 from avalanche_isolation.learner.stores import Tasks
-from avalanche_isolation.models.dispatch import Finished
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.routing.base import Reader, Reading, features_of
 from avalanche_isolation.routing.blending import Blend

@@ -17,6 +17,7 @@ from torch import Tensor
 from avalanche_isolation import benchmarks
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.benchmarks.loading import batch_loader
+from avalanche_isolation.engine import state
 from avalanche_isolation.learner import stores
 from avalanche_isolation.learner.answering import BATCH, Answerer
 from avalanche_isolation.learner.bases import Origin
@@ -24,7 +25,7 @@ from avalanche_isolation.learner.manifest import Part
 from avalanche_isolation.learner.outcomes import Evaluation
 from avalanche_isolation.learner.progress import Stages
 from avalanche_isolation.learner.weight_files import Tree
-from avalanche_isolation.models import IsolatedModel, state
+from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets.modules import clone
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training import Graft, GRAPAPlus, LinearDecayPlugin

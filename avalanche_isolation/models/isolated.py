@@ -16,12 +16,12 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import IsolationError, raise_any, refusal
-from avalanche_isolation.models import state
-from avalanche_isolation.models.dispatch import Dispatcher, Finished
+from avalanche_isolation.engine import state
+from avalanche_isolation.engine.graph import export_routed
+from avalanche_isolation.engine.model import Dispatcher, Finished
 from avalanche_isolation.models.dynamic import hold_still, relabel
 from avalanche_isolation.routing import ClassStatistics, Router
 from avalanche_isolation.routing.base import features_of
-from avalanche_isolation.routing.export import export_routed
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.devices import full_precision
@@ -353,6 +353,7 @@ class IsolatedModel(MultiTaskModule):
             files.read(path), module, router, given, os.fspath(path)
         )
         model = cls(module)
+        hold_still(loaded[0].skeleton)
         state.adopt(model.dispatcher, loaded)
         return model.eval()
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from avalanche_isolation._errors import Problem
 from avalanche_isolation.benchmarks.loading import batch_loader
-from avalanche_isolation.training.ranks import GroupRanks
+from avalanche_isolation.engine.ranks import GroupRanks
 
 #: Arguments of ``DataLoader`` that choose the samples, and so suit one dataset only.
 SAMPLING = ("sampler", "batch_sampler")

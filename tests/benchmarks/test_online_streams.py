@@ -5,7 +5,7 @@ import torch
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import named_benchmark, online_stream
-from tests.core import helpers as h
+from tests import helpers as h
 
 
 def numbered(count=1000, labels=(0, 0, 0)):

@@ -16,9 +16,9 @@ from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store import cache
 from avalanche_isolation.training import H2, GRAPAPlusPlugin, baselines
 from benchmarks.speed.waits import STEPLESS, methods
-from tests.core import helpers as h
-from tests.core import test_objectives as objectives
-from tests.core.zoo import Recurrent
+from tests import helpers as h
+from tests.subnets import test_objectives as objectives
+from tests.zoo import Recurrent
 
 CPU = torch.device("cpu")
 

@@ -9,6 +9,7 @@ from avalanche.training import Naive
 from torch import nn
 
 from avalanche_isolation import GRAPAPlus, IsolatedModel
+from avalanche_isolation.engine.ranks import GroupRanks
 from avalanche_isolation.routing import base as routing
 from avalanche_isolation.subnets import batches, randomness
 from avalanche_isolation.subnets.active import pruning
@@ -16,9 +17,8 @@ from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.training import H2, GRAPAPlusPlugin, loop
 from avalanche_isolation.training.baselines import FineTuning
-from avalanche_isolation.training.ranks import GroupRanks
-from tests.core import helpers as h
-from tests.core.zoo import Recurrent
+from tests import helpers as h
+from tests.zoo import Recurrent
 
 pytestmark = pytest.mark.filterwarnings("ignore:Subnetwork . is no better than chance")
 MPS, CUDA = torch.device("mps"), torch.device("cuda", 1)

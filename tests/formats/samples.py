@@ -14,7 +14,7 @@ from torch import nn
 
 from avalanche_isolation import training
 from avalanche_isolation.training import baselines
-from tests.core import helpers as h
+from tests import helpers as h
 
 ISOLATING = {
     "GRAPA": {"min_retention": 0.9},

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, load_file, save
 
 from avalanche_isolation import IsolatedModel
-from tests.core import helpers as h
+from tests import helpers as h
 from tests.formats import samples
 
 HERE = Path(__file__).parent

@@ -16,11 +16,12 @@ from PIL import Image
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import prepare
+from avalanche_isolation.engine import state
 from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.folder import ModelFolder
 from avalanche_isolation.learner.stores import Stored
-from avalanche_isolation.models import IsolatedModel, state
+from avalanche_isolation.models import IsolatedModel
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
 

@@ -18,7 +18,7 @@ from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_isolation._errors import Problem, check_count, check_number
 from avalanche_isolation.allocation import AllocationPolicy
-from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.engine.model import Dispatcher
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.objectives import Segmentation

@@ -10,7 +10,7 @@ from avalanche.core import BasePlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
-from avalanche_isolation.models.dispatch import Answer, Dispatcher
+from avalanche_isolation.engine.model import Answer, Dispatcher
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.devices import constant
 from avalanche_isolation.subnets.heads import ABSENT, width_of

@@ -9,16 +9,13 @@ from torch import Tensor
 
 from avalanche_isolation._errors import raise_any
 from avalanche_isolation.allocation import AllocationPolicy
-from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.engine import rehearsal
+from avalanche_isolation.engine.model import Dispatcher
+from avalanche_isolation.engine.trainer import TaskTrainer
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import (
-    checks,
-    other_plugins,
-    preparing,
-    rehearsal,
-)
+from avalanche_isolation.training.isolation import checks, other_plugins, preparing
 from avalanche_isolation.training.isolation.data import (
     Samples,
     Split,
@@ -26,7 +23,6 @@ from avalanche_isolation.training.isolation.data import (
     labels_of,
     outputs_of,
 )
-from avalanche_isolation.training.isolation.trainer import TaskTrainer
 from avalanche_isolation.training.loop import stepping_of
 
 _LEAST_EVAL_BATCH = 64

@@ -12,19 +12,20 @@ from torch import Tensor, nn
 
 from avalanche_isolation._errors import raise_any, refusal
 from avalanche_isolation.allocation import AllocationPolicy
-from avalanche_isolation.models.dispatch import Dispatcher
+from avalanche_isolation.engine import routes
+from avalanche_isolation.engine.model import Dispatcher
+from avalanche_isolation.engine.online.detector import ChangeDetector
+from avalanche_isolation.engine.online.open_task import NOMINAL_SAMPLES, OpenTask
+from avalanche_isolation.engine.online.returning import recognise
+from avalanche_isolation.engine.online.window import Batch, Window
+from avalanche_isolation.engine.trainer import TaskTrainer
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.routing.base import Network, features_of
-from avalanche_isolation.routing.change import ChangeDetector
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.records import TaskRecord
-from avalanche_isolation.training.isolation import checks, preparing, routes
+from avalanche_isolation.training.isolation import checks, preparing
 from avalanche_isolation.training.isolation.data import Samples, described, labels_of
-from avalanche_isolation.training.isolation.open_task import NOMINAL_SAMPLES, OpenTask
-from avalanche_isolation.training.isolation.returning import recognise
-from avalanche_isolation.training.isolation.trainer import TaskTrainer
-from avalanche_isolation.training.isolation.window import Batch, Window
 
 #: So many samples wait, untrained, until it is clear whose they are.
 UNDECIDED = 128

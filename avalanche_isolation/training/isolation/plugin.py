@@ -14,8 +14,8 @@ from torch import Tensor
 
 from avalanche_isolation._errors import Problem, raise_any, refusal
 from avalanche_isolation.allocation import AllocationPolicy
+from avalanche_isolation.engine.model import Context, Dispatcher
 from avalanche_isolation.models import IsolatedModel
-from avalanche_isolation.models.dispatch import Context, Dispatcher
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.randomness import (

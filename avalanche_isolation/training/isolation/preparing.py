@@ -8,6 +8,8 @@ from typing import Any
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
+from avalanche_isolation.engine import rehearsal
+from avalanche_isolation.engine.ranks import Ranks
 from avalanche_isolation.subnets.active.fitting import TrainingSetup
 from avalanche_isolation.subnets.active.stepping import Stepping
 from avalanche_isolation.subnets.active.task import ActiveTask
@@ -15,9 +17,7 @@ from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.subnets.store.tasks import Sharing
-from avalanche_isolation.training.isolation import rehearsal
 from avalanche_isolation.training.loop import stepping_of
-from avalanche_isolation.training.ranks import Ranks
 
 
 def ranks_of(strategy: SupervisedTemplate) -> Ranks:

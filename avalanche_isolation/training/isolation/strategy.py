@@ -22,7 +22,9 @@ from avalanche_isolation._errors import (
     refusal,
 )
 from avalanche_isolation.benchmarks.online import OnlineStream
-from avalanche_isolation.models import IsolatedModel, state
+from avalanche_isolation.engine import state
+from avalanche_isolation.engine.ranks import GroupRanks, Ranks
+from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.routing import Router
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.head_search import HeadPaths
@@ -39,7 +41,6 @@ from avalanche_isolation.training.isolation.online import OnlineDriver
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.signatures import inherit_arguments
 from avalanche_isolation.training.loop import Precision, WholeBatches
-from avalanche_isolation.training.ranks import GroupRanks, Ranks
 
 #: A plugin, or what builds it, so that its problems are listed with all others.
 Isolation = IsolationPlugin | Callable[[], IsolationPlugin]

@@ -1,0 +1,1 @@
+"""Training, predicting and saving with isolated tasks. It imports no Avalanche."""

@@ -1,0 +1,1 @@
+"""Tasks of unknown length, on streams whose boundaries are told or detected."""

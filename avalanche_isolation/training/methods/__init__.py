@@ -1,0 +1,1 @@
+"""The isolation methods, one to a file."""
