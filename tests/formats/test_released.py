@@ -2,14 +2,16 @@
 
 import inspect
 import json
-from importlib import import_module
+import pkgutil
 from pathlib import Path
 
 import pytest
 import torch
+import typer
 from safetensors.torch import load, load_file, save
 
 from avalanche_isolation import IsolatedModel
+from avalanche_isolation.cli.app import app
 from tests import helpers as h
 from tests.formats import samples
 
@@ -70,13 +72,30 @@ def test_safetensors_takes_a_state_dict_whose_tensors_are_cloned(name):
     assert samples.answers(filled) == samples.answers(strategy.model)
 
 
+def pinned(file):
+    """Each line's first word, and its others."""
+    rows = map(str.split, (HERE / file).read_text().splitlines())
+    return {name: rest for name, *rest in rows}
+
+
 def test_every_released_name_and_argument_is_there():
-    for line in (HERE / "released-names.txt").read_text().splitlines():
-        path, *arguments = line.split()
-        path, _, member = path.partition(":")
-        module, _, name = f"avalanche_isolation.{path}".rpartition(".")
-        found = getattr(import_module(module), name)
-        found = getattr(found, member) if member else found
-        if arguments:
-            present = inspect.signature(found).parameters
-            assert [a for a in arguments if a not in present] == [], line
+    """A line is ``MODULE.NAME`` or ``MODULE.CLASS:MEMBER``, and then its arguments."""
+    missing = []
+    for name, arguments in pinned("released-names.txt").items():
+        try:
+            found = pkgutil.resolve_name(
+                f"avalanche_isolation.{name}".replace(":", ".")
+            )
+        except (AttributeError, ImportError):
+            missing.append(name)
+            continue
+        present = inspect.signature(found).parameters if arguments else {}
+        missing += [f"{name}({each}=)" for each in arguments if each not in present]
+    assert missing == []
+
+
+def test_every_released_command_and_flag_is_there():
+    commands = typer.main.get_command(app).commands
+    for name, flags in pinned("released-commands.txt").items():
+        present = {f for p in commands[name].params for f in p.opts + p.secondary_opts}
+        assert set(flags) - present == set(), name
