@@ -1,10 +1,59 @@
+"""Fixtures for all tests, their seeds, and their order."""
+
 import os
+import random
+import zlib
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 # Tiny networks run fastest on one thread, and test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile("repeatable", derandomize=True, database=None)
+settings.load_profile("repeatable")
+
+
+def seed_all(seed=0):
+    import numpy as np  # Only after the number of threads is set.
+    import torch
+
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def pytest_collectstart():
+    seed_all()  # For what a test module draws as it is imported.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    """Give each fixture its own seed, whichever test is the first to ask for it."""
+    seed_all(zlib.crc32(fixturedef.argname.encode()))
+    try:
+        return (yield)
+    finally:
+        seed_all()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    seed_all()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--shuffle", type=int, metavar="SEED", help="run the tests in a random order"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Shuffle the files, and the tests in each, so its fixtures are made once."""
+    if (seed := config.getoption("shuffle")) is not None:
+        random.Random(seed).shuffle(items)
+        files = list(dict.fromkeys(item.path for item in items))
+        items.sort(key=lambda item: files.index(item.path))
 
 
 @pytest.fixture(scope="session")
