@@ -23,11 +23,11 @@ from avalanche_isolation.routing.blending import Blend
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Calling, Inputs
-from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
 from avalanche_isolation.subnets.layout import analyse
 from avalanche_isolation.subnets.modules import named_tensors, overwrite
 from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.precision import full_precision
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store.cache import ModuleCache
 from avalanche_isolation.subnets.store.copies import answered_classes

@@ -21,8 +21,8 @@ from avalanche_isolation.routing.base import (
 )
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.devices import all_finite, full_precision
 from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.precision import all_finite, full_precision
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: A route is fitted to about this many samples.

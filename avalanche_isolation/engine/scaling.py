@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from avalanche_isolation.subnets.devices import all_finite
+from avalanche_isolation.subnets.precision import all_finite
 
 
 class LossScale:

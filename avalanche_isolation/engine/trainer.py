@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.engine import routes
+from avalanche_isolation.engine.memory import release_freed_memory
 from avalanche_isolation.engine.model import Dispatcher
 from avalanche_isolation.engine.ranks import Ranks
 from avalanche_isolation.engine.scaling import LossScale
@@ -27,8 +28,8 @@ from avalanche_isolation.subnets.active.pruning import kept_counts
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.devices import all_finite, release_freed_memory
 from avalanche_isolation.subnets.modules import named_tensors
+from avalanche_isolation.subnets.precision import all_finite
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store.cache import ModuleCache
 from avalanche_isolation.subnets.store.tasks import TaskStore

@@ -24,12 +24,12 @@ from avalanche_isolation.routing import ClassStatistics, Router
 from avalanche_isolation.routing.base import features_of
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.io.export import export_subnetwork
 from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.objectives import Objective, as_objective
+from avalanche_isolation.subnets.precision import full_precision
 from avalanche_isolation.subnets.store.usage import Released, Usage, measure, released
 
 _NO_LABELS: Any = ...

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.precision import full_precision
 
 _PENALTIES = [10 ** (power / 2) for power in range(-6, 5)]  # Of the mean eigenvalue.
 _SCALES = [2 ** (power / 2) for power in range(15)]

@@ -11,7 +11,7 @@ from avalanche_isolation.reuse.base import ReuseAll
 from avalanche_isolation.subnets.active.gates import Gate
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.trial import Trial
-from avalanche_isolation.subnets.devices import full_precision
+from avalanche_isolation.subnets.precision import full_precision
 from avalanche_isolation.subnets.weights import Factors
 
 _RANK = 7

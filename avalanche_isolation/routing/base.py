@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.devices import full_precision
+from avalanche_isolation.subnets.precision import full_precision
 from avalanche_isolation.subnets.store.copies import build_copy, shared_weights
 from avalanche_isolation.subnets.store.tasks import TaskStore
 

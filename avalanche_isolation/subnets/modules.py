@@ -1,4 +1,4 @@
-"""Copying a user's module and putting tensors into it."""
+"""Copying a user's module, putting tensors into it, and switching its modes."""
 
 from __future__ import annotations
 
@@ -81,6 +81,19 @@ def in_mode(modules: list[nn.Module], training: bool) -> Iterator[None]:
     finally:
         for module, mode in zip(modules, before, strict=True):
             module.training = mode
+
+
+@contextmanager
+def eval_mode_backward(module: nn.Module) -> Iterator[None]:
+    """Allow a backward pass in evaluation mode, which cuDNN's RNNs refuse."""
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+    # ``cudnn.flags`` would also reset ``deterministic`` and the TF32 settings.
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and not recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.batches import map_tensors
-from avalanche_isolation.subnets.devices import full_precision
+from avalanche_isolation.subnets.precision import full_precision
 
 _KINDS: dict[str, type[TaskWeights]] = {}
 _PIECE = 2**17

@@ -13,8 +13,8 @@ from avalanche_isolation.engine.ranks import GroupRanks
 from avalanche_isolation.routing import base as routing
 from avalanche_isolation.subnets import batches, randomness
 from avalanche_isolation.subnets.active import pruning
-from avalanche_isolation.subnets.devices import full_precision
 from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.precision import full_precision
 from avalanche_isolation.training import H2, GRAPAPlusPlugin, loop
 from avalanche_isolation.training.baselines import FineTuning
 from tests import helpers as h

@@ -20,7 +20,7 @@ from avalanche_isolation.engine.trainer import TaskTrainer
 from avalanche_isolation.routing.base import Route
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active import preflight, resuming
-from avalanche_isolation.subnets.devices import all_finite
+from avalanche_isolation.subnets.precision import all_finite
 from avalanche_isolation.subnets.randomness import seeded
 
 #: Policies plan as if a task had this many samples.

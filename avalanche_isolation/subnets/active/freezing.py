@@ -13,10 +13,10 @@ from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.gates import Gate
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.task import ActiveTask
-from avalanche_isolation.subnets.devices import all_finite
 from avalanche_isolation.subnets.heads import ABSENT
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.precision import all_finite
 from avalanche_isolation.subnets.weights import Change, TaskWeights
 
 _ZERO = 2e-6  # Under weight norm, a pruned entry is not quite 0.

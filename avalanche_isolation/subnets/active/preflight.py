@@ -13,9 +13,9 @@ from avalanche_isolation._errors import Problem
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.devices import all_finite
 from avalanche_isolation.subnets.head_search import run_on
 from avalanche_isolation.subnets.heads import Head
+from avalanche_isolation.subnets.precision import all_finite
 
 #: A head grows to the highest class id, so ids past this must be in use.
 _MOST_UNUSED_OUTPUTS = 100_000

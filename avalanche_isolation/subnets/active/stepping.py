@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation.subnets.batches import Inputs, floats_as, map_tensors
-from avalanche_isolation.subnets.devices import autocast_type
+from avalanche_isolation.subnets.precision import autocast_type
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

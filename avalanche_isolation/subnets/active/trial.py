@@ -17,7 +17,7 @@ from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import kept_counts
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Inputs, main_input, tensors_in
-from avalanche_isolation.subnets.devices import eval_mode_backward
+from avalanche_isolation.subnets.modules import eval_mode_backward
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.subnets.store.copies import shared_weights
 

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.devices import all_finite
 from avalanche_isolation.subnets.heads import width_of
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.modules import running_norms
@@ -26,6 +25,7 @@ from avalanche_isolation.subnets.objectives import (
     as_objective,
     describe_objective,
 )
+from avalanche_isolation.subnets.precision import all_finite
 from avalanche_isolation.subnets.randomness import random_state, set_random_state
 from avalanche_isolation.training.baselines import checkpoints
 from avalanche_isolation.training.baselines.heads import TaskHeads

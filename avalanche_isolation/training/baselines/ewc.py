@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
 from avalanche_isolation._errors import check_number, raise_any
-from avalanche_isolation.subnets.devices import eval_mode_backward
+from avalanche_isolation.subnets.modules import eval_mode_backward
 from avalanche_isolation.training.baselines.fine_tuning import (
     FineTuning,
     FineTuningOptions,
