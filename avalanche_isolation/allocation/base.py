@@ -13,7 +13,7 @@ from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.store.tasks import Sharing
 
 
-class AllocationPolicy(Policy):
+class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
     """Decides how many of the free weights a task keeps.
 
     :cvar retraining: The share of the epochs that follows pruning by default. At 0
@@ -47,7 +47,7 @@ class FromZero(Gate):
             layer.parameter.zero_()
 
 
-class FrozenBase(AllocationPolicy):
+class FrozenBase(AllocationPolicy, stored_name="FrozenBase"):
     """Freezes all of the network's weights before the first task.
 
     Every task, including the first, reuses them as a base that never changes. A task
@@ -67,7 +67,7 @@ class FrozenBase(AllocationPolicy):
         self.sharing = Sharing(base=True, norms=norms)
 
 
-class FixedRate(AllocationPolicy):
+class FixedRate(AllocationPolicy, stored_name="FixedRate"):
     """PackNet's allocation: prune the same share of the free weights for each task.
 
     :param rate: One share, or one for each task, of which the last repeats.
@@ -83,7 +83,7 @@ class FixedRate(AllocationPolicy):
         return float(self.rates[min(trial.subnetwork, len(self.rates) - 1)])
 
 
-class LinearDecay(AllocationPolicy):
+class LinearDecay(AllocationPolicy, stored_name="LinearDecay"):
     """Gives each of a known number of tasks an equal share of the weights.
 
     :param expected_tasks: The number of tasks. The last takes all that is left.

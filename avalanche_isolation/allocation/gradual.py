@@ -78,7 +78,7 @@ class _PruningGate(Gate):
             layer.feedback = False
 
 
-class GradualPruning(AllocationPolicy):
+class GradualPruning(AllocationPolicy, stored_name="GradualPruning"):
     """Prunes by magnitude during training, to a share of the free weights.
 
     A task shares the free weights equally with the tasks that are expected after it.

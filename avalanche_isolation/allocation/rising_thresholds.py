@@ -77,7 +77,7 @@ class RisingGate(Gate):
             layer.feedback = False
 
 
-class RisingThresholds(Thresholds):
+class RisingThresholds(Thresholds, stored_name="RisingThresholds"):
     """Prunes as the code of AdaptCL's authors does, which differs from their paper.
 
     Each layer has one threshold. Only the sparsity loss moves it, so it rises at a

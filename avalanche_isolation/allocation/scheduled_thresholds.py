@@ -69,7 +69,7 @@ class _ScheduledGate(ThresholdGate):
         super().settle({name: layers[name] for name in self.scales})
 
 
-class ScheduledThresholds(Thresholds):
+class ScheduledThresholds(Thresholds, stored_name="ScheduledThresholds"):
     """Thresholds whose ``alpha="auto"`` leaves room under any optimizer.
 
     The sparsity loss pushes all thresholds up alike, and how far depends on the

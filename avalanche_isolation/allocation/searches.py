@@ -80,7 +80,7 @@ class _Search(AllocationPolicy):
         return best.rate
 
 
-class A2CSearch(_Search):
+class A2CSearch(_Search, stored_name="A2CSearch"):
     r"""GRAPA's allocation: an A2C agent, kept from task to task, proposes rates.
 
     The best-rewarded step that keeps ``min_retention`` of the base's held-out accuracy
@@ -112,7 +112,7 @@ class A2CSearch(_Search):
             self.agent.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
 
-class RandomSearch(_Search):
+class RandomSearch(_Search, stored_name="RandomSearch"):
     """A control for :class:`A2CSearch`: uniform rates, under the same stopping rule."""
 
     def _explore(self, env: PruningEnv) -> None:
@@ -121,7 +121,7 @@ class RandomSearch(_Search):
             pass
 
 
-class Bisection(_Search):
+class Bisection(_Search, stored_name="Bisection"):
     """Searches by bisection, in six steps, for the highest rate that keeps the score.
 
     :param min_retention: The share of the held-out score before pruning that must be

@@ -84,7 +84,7 @@ class _Later(ThresholdGate, FromZero):
     """The gate of every dataset after the first."""
 
 
-class Thresholds(AllocationPolicy):
+class Thresholds(AllocationPolicy, stored_name="Thresholds"):
     """Learns a threshold for each output row while the task trains, as AdaptCL does.
 
     Thresholds start at 0 for each experience and use the user's optimizer class and

@@ -45,7 +45,7 @@ class _ScoreGate(Gate):
             layer.set_keep(layer.keep & winners)
 
 
-class WinningScores(AllocationPolicy):
+class WinningScores(AllocationPolicy, stored_name="WinningScores"):
     """Uses each layer's top-scored weights and trains those of them that are free.
 
     The scores are drawn once and go on learning from task to task.

@@ -38,11 +38,9 @@ class Batches:
             yield list(map(_pinned, batch)) if self.pin_memory else batch
 
 
-def same_rows(first: Any, second: Any) -> bool:
-    """Whether two datasets are known to be views of the same labelled rows."""
-    if not (isinstance(first, StreamDataset) and isinstance(second, StreamDataset)):
-        return False
-    return first.groups is not None and first.groups is second.groups
+def can_slice(dataset: Any) -> bool:
+    """Whether it is an experience's dataset of ours, or a subset or view of one."""
+    return isinstance(dataset, StreamDataset) and dataset.direct is not None
 
 
 def batch_loader(
@@ -61,7 +59,7 @@ def batch_loader(
         ``sampler`` replaces ``shuffle``, and a ``batch_sampler`` also replaces
         ``batch_size`` and ``drop_last``. A ``collate_fn`` gets ``(x, y, t)`` samples.
     """
-    if not isinstance(dataset, StreamDataset) or dataset.direct is None:
+    if not can_slice(dataset):
         return None
     options = {
         name: value

@@ -45,21 +45,21 @@ class ReusePolicy(Policy):
         raise NotImplementedError
 
 
-class ReuseAll(ReusePolicy):
+class ReuseAll(ReusePolicy, stored_name="ReuseAll"):
     """Reuses every frozen weight, as PackNet does."""
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
         return all_frozen(trial)
 
 
-class ReuseNone(ReusePolicy):
+class ReuseNone(ReusePolicy, stored_name="ReuseNone"):
     """Reuses no frozen weight, so the tasks only divide the network among them."""
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
         return {}
 
 
-class RandomReuse(ReusePolicy):
+class RandomReuse(ReusePolicy, stored_name="RandomReuse"):
     """Reuses each older task's weights in each layer at random.
 
     It is a control for :class:`GradientVote`.

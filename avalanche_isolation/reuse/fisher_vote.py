@@ -78,7 +78,7 @@ class _FisherGate(Gate):
             layers[name].set_reuse(self.votes[name] > self.epochs / 3)
 
 
-class FisherVote(ReusePolicy):
+class FisherVote(ReusePolicy, stored_name="FisherVote"):
     """Keeps a frozen weight visible while it has votes in over a third of the epochs.
 
     After each epoch a weight gets a vote if its block's keep score times its Fisher

@@ -21,7 +21,7 @@ from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.records import Vote
 
 
-class GradientVote(ReusePolicy):
+class GradientVote(ReusePolicy, stored_name="GradientVote"):
     """Reuses what an older task owns in a layer if their gradients mostly agree.
 
     Each task stores its mean training gradient on the weights that it owns. A new task

@@ -154,7 +154,7 @@ class _GraftGate(Gate):
                 parameter.copy_(best)
 
 
-class Grafting(ReuseAll):
+class Grafting(ReuseAll, stored_name="Grafting"):
     """Fits the head by ridge regression, and then learns which weights to hide.
 
     A weight's score adds up the evidence that the loss would fall without it, and the

@@ -54,7 +54,7 @@ class _Hypernetwork(Gate):
         return _SPARSITY * torch.stack(gates).sum()
 
 
-class GeneratedGates(ReuseAll):
+class GeneratedGates(ReuseAll, stored_name="GeneratedGates"):
     """Scales all frozen weights by rank-7 sigmoid gates from a small transformer.
 
     Each task trains a hypernetwork of its own, under a penalty on the mean gate. Only

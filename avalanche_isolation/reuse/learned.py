@@ -56,7 +56,7 @@ class _BitGate(Gate):
             layers[name].set_reuse(layers[name].reuse & (scores > 0))
 
 
-class LearnedReuse(ReuseAll):
+class LearnedReuse(ReuseAll, stored_name="LearnedReuse"):
     """Learns for each frozen weight whether the task sees it.
 
     A weight is visible while its score is positive. The gradient passes straight

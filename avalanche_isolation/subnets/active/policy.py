@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from avalanche_isolation.subnets.active.gates import Gate
 from avalanche_isolation.subnets.active.trial import Trial
@@ -13,9 +13,16 @@ class Policy:
 
     :cvar holds_out: Keep a tenth of the experience out of training until it is pruned,
         for :meth:`Trial.score`.
+    :cvar stored_name: What a saved run calls the policy. It is the class's own name,
+        unless you write ``class Mine(ReusePolicy, stored_name="my name")``.
     """
 
     holds_out = False
+    stored_name: ClassVar[str]
+
+    def __init_subclass__(cls, stored_name: str | None = None, **kwargs: Any):
+        super().__init_subclass__(**kwargs)
+        cls.stored_name = stored_name or cls.__name__
 
     def gate(self, trial: Trial) -> Gate | None:
         """Return a :class:`Gate` that acts while the task trains, or ``None``."""
