@@ -25,6 +25,8 @@ def suggest(name: object, valid: Iterable[str]) -> str:
 
 def as_cell(text: str) -> str:
     """Put an apostrophe before what a spreadsheet would run as a formula."""
+    if re.fullmatch(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?|[-+]", text, re.ASCII):
+        return text  # A number, or a lone sign, is none.
     return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
 
 

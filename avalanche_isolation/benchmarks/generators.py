@@ -18,6 +18,8 @@ from .catalog import OBJECTIVES, STREAMS, Stream, turns
 from .info import Benchmark
 from .options import MAX_EXPERIENCES, Options, check_range
 from .selection import select
+from .sources.labelled_tables import Reading, open_texts
+from .sources.labels import as_whole_number, respelled
 from .sources.resolve import locate, open_source
 from .sources.source import Source, class_name, listed
 from .sources.torch_datasets import is_dataset
@@ -69,10 +71,10 @@ def heterogeneous_benchmark(
     transforms. ``classes``, ``splits`` and the class scenario are for classification
     only.
 
-    :param sources: Each is a known name, the path of an image folder or an ``.npz``
-        file, a PyTorch dataset, or a ``(train, test)`` pair of datasets. With a
-        ``tokenizer`` or a ``backbone`` for text, each is a CSV, TSV or JSON Lines
-        file, or a folder with such files named ``train`` and ``test``.
+    :param sources: Each is a known name, the path of an image folder, an ``.npz``
+        file or a table of image files, a PyTorch dataset, or a ``(train, test)`` pair
+        of datasets. With a ``tokenizer`` or a ``backbone`` for text, each is a table
+        of texts. A folder of tables named ``train`` and ``test`` serves for either.
     :param scenario: ``"task"``: task labels 0, 1, ..., and classes from 0 in each task.
         ``"domain"``: one label space, matched by class name. ``"class"``: one growing
         label space. The last two label every task 0.
@@ -108,7 +110,7 @@ def heterogeneous_benchmark(
     :param max_length: The most tokens kept of each text; 128 by default.
     :param text_column: The column of texts, if its name does not make it evident; or a
         name or ``None`` for each source.
-    :param label_column: The same for the labels.
+    :param label_column: The same for the labels, in tables of texts or of images.
     :param backbone: A published model's name, a model's folder, or a
         :class:`~avalanche_isolation.models.Backbone`. Inputs get its size, crop and
         normalisation, or its tokenizer.
@@ -242,7 +244,8 @@ def build(
     # Fetch nothing for a request that is bound to fail; read by no unknown objective.
     if options.download or options.objective not in OBJECTIVES:
         raise_any(problems)
-    opened = _each(_openers(sources, options, problems), problems)
+    opened = _each(list(_openers(sources, subsets, options, problems)), problems)
+    opened = list(_matched(opened, subsets, options))
     places = [source.name for source in opened]
     check = partial(_class_problems, places, subsets, options.scenario)
     raise_any(check([source.classes for source in opened]))
@@ -253,22 +256,36 @@ def build(
 
 
 def _openers(
-    sources: Sequence[Any], options: Options, problems: list[Problem]
-) -> list[Callable[[], Source]]:
+    sources: Sequence[Any],
+    subsets: Sequence[tuple[str, ...] | None],
+    options: Options,
+    problems: list[Problem],
+) -> Iterator[Callable[[], Source]]:
     root = Path(options.data_root or "data").expanduser()
-    if options.tokenizer is None:
-        return [
-            partial(open_source, *pair, options.objective, root, options.download)
-            for pair in enumerate(sources)
-        ]
-    from .sources.texts import open_texts  # pandas is slow to import.
-
     texts = _columns("text_column", options.text_column, len(sources), problems)
     labels = _columns("label_column", options.label_column, len(sources), problems)
-    each = enumerate(
-        zip((locate(s, root) for s in sources), texts, labels, strict=False)
-    )
-    return [partial(open_texts, position, *given) for position, given in each]
+    learned = options.earlier.names.values() if options.earlier else ()
+    each = zip(sources, texts, labels, subsets or [None] * len(sources), strict=False)
+    for position, (source, text, label, subset) in enumerate(each):
+        reading = Reading(text, label, known=[*learned, *(subset or ())])
+        if options.tokenizer is None:
+            where = root, options.download, reading
+            yield partial(open_source, position, source, options.objective, *where)
+        else:
+            yield partial(open_texts, position, locate(source, root), reading)
+
+
+def _matched(
+    sources: Sequence[Source], subsets: Sequence[Any], options: Options
+) -> Iterator[Source]:
+    """Spell each class as the user's subset, the model or an earlier domain does."""
+    shared = options.scenario == "domain" and options.objective == "classification"
+    seen: list[str] = []
+    for source, subset in zip(sources, subsets, strict=True):
+        if shared and options.earlier:
+            source = respelled(source, list(options.earlier.names.values()))
+        yield (source := respelled(source, subset or {*seen}, as_whole_number))
+        seen += source.classes if shared else ()
 
 
 def _columns(option: str, value: Any, count: int, problems: list[Problem]) -> list[Any]:

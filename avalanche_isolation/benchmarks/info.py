@@ -21,6 +21,7 @@ class SourceInfo:
     :param skipped: The files, or rows of a table, that could not be read.
     :param bit_depth: The bits taken to be in use in integers wider than a byte, so
         that ``2**bit_depth - 1`` is white. ``None`` for text.
+    :param columns: Those of a table that the inputs and the labels were read from.
     """
 
     name: str
@@ -31,6 +32,7 @@ class SourceInfo:
     test: int
     skipped: tuple[str, ...]
     bit_depth: int | None = 8
+    columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
         contents = _texts(source, wanted)
     unreadable = {encodable(place): why for place, why in contents.unreadable.items()}
     if not options.skip_unreadable:
-        verbs = "repair, shrink" if options.tokenizer is None else "correct"
+        files = options.tokenizer is None and not source.unreadable
+        verbs = "repair, shrink" if files else "correct"
         remedy = f"{verbs} or remove it, or pass skip_unreadable=True"
         raise_any(Problem(place, why, remedy) for place, why in unreadable.items())
     if not any(contents.labels):
@@ -110,6 +111,7 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
         test=len(rows["test"]),
         skipped=tuple(unreadable),
         bit_depth=contents.bits,
+        columns=source.columns,
     )
     return Selection(
         outputs.names, portions, info, tuple(f"{name}: {n}" for n in notes)
@@ -140,7 +142,8 @@ def _images(
         [part.pixels for part in parts],
         [part.labels for part in parts],
         digest([(part.pixels.path.stem, part.labels) for part in parts]),
-        {path: why for part in parts for path, why in part.unreadable.items()},
+        source.unreadable
+        | {path: why for part in parts for path, why in part.unreadable.items()},
         bits,
         notes,
         on_demand,

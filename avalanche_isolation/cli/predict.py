@@ -84,15 +84,17 @@ def predict(
     raise typer.Exit(1 if failed else 0)
 
 
-def _expanded(inputs: list[str], reads_text: bool) -> Iterator[str | Path]:
-    from avalanche_isolation.learner.inputs import LIST_SUFFIXES
+def _expanded(inputs: list[str], reads_text: bool) -> Iterator[object]:
+    from avalanche_isolation.learner.inputs import BLANK_ROW, LIST_SUFFIXES
 
     for given in inputs:
         if given == "-":
             lines = (
                 line.decode("utf-8-sig", "surrogateescape") for line in sys.stdin.buffer
             )
-            yield from (line.rstrip("\r\n") for line in lines if line.strip())
+            yield from (
+                line.rstrip("\r\n") if line.strip() else BLANK_ROW for line in lines
+            )
             continue
         # A mistyped path is reported, and not taken for a text.
         word = len(given.split()) == 1 and ("/" in given or os.sep in given)

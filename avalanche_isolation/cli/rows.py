@@ -17,6 +17,7 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import atomic_path
 from avalanche_isolation._names import as_cell, one_line, suggest
 from avalanche_isolation.cli.output import as_flags, say
+from avalanche_isolation.learner.inputs import BLANK_ROW
 from avalanche_isolation.learner.outcomes import Prediction
 
 _FORMATS = ("table", "csv", "jsonl")
@@ -51,10 +52,11 @@ def write_rows(
     def reported() -> Iterator[Prediction]:
         nonlocal failed
         for row in rows:
-            if row.error:
+            if row.error not in (None, BLANK_ROW.error):
                 failed += 1
                 say(
-                    one_line(f"Skipped {row.input}: {as_flags(row.error)}"), stderr=True
+                    one_line(f"Skipped {row.input}: {as_flags(str(row.error))}"),
+                    stderr=True,
                 )
             rounded = row.probability and round(row.probability, 4)
             yield row._replace(probability=rounded)

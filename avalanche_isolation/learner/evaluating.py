@@ -10,9 +10,10 @@ from typing import Any
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import readable
+from avalanche_isolation.benchmarks.sources.labelled_tables import Reading, open_texts
+from avalanche_isolation.benchmarks.sources.labels import folded, respelled
 from avalanche_isolation.benchmarks.sources.resolve import open_source
 from avalanche_isolation.benchmarks.sources.source import Source, listed
-from avalanche_isolation.benchmarks.sources.texts import open_texts
 from avalanche_isolation.learner import choosing
 from avalanche_isolation.learner.inputs import Item
 from avalanche_isolation.learner.manifest import Manifest
@@ -27,13 +28,13 @@ def open_labelled(
 ) -> Source:
     """List a source's samples, as ``learn`` would."""
     choosing.check_modality(path, manifest.base.modality, manifest.base.name)
+    known = [
+        name for task in manifest.tasks for name in manifest.classes(task).values()
+    ]
+    reading = Reading(text_column, label_column, known)
     if manifest.base.modality == "text":
-        source = open_texts(0, path, text_column, label_column)
-    else:
-        source = open_source(0, path, "classification", Path("data"), False)
-    for note in source.notes:
-        warnings.warn(f"{source.name}: {note}", stacklevel=3)
-    return source
+        return open_texts(0, path, reading)
+    return open_source(0, path, "classification", Path("data"), False, reading)
 
 
 def task_of(path: str, classes: Sequence[str], manifest: Manifest) -> str:
@@ -43,7 +44,8 @@ def task_of(path: str, classes: Sequence[str], manifest: Manifest) -> str:
     fitting = [
         name
         for name in manifest.tasks
-        if len(manifest.tasks) == 1 or {*classes} <= {*manifest.classes(name).values()}
+        if len(manifest.tasks) == 1
+        or {*map(folded, classes)} <= {*map(folded, manifest.classes(name).values())}
     ]
     if len(fitting) != 1:
         remedy = f"pass task= with one of {listed(fitting or list(manifest.tasks))}"
@@ -57,6 +59,9 @@ def evaluate(source: Source, own: Opened, every: Opened | None) -> Evaluation:
     :param every: All the tasks, if the model can choose among several.
     """
     (task,) = own.answerer.names
+    source = respelled(source, list(own.answerer.classes[0].values()))
+    for note in source.notes:
+        warnings.warn(f"{source.name}: {note}", stacklevel=3)
     evaluation = Evaluation(task, skipped=dict(source.unreadable))
     _check_classes(source, task, own.answerer.classes[0])
     samples = enumerate((source.test or source.train).samples())

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from avalanche_isolation._errors import IsolationError
-from avalanche_isolation.benchmarks.sources.texts import open_texts
+from avalanche_isolation.benchmarks.sources.labelled_tables import Reading, open_texts
 
 ROWS = [("café, please", "1"), ('"Hi" she said', "2"), ("NA", "None"), ("007", "1")]
 CLEAN = 'text,label\n"café, please",1\n"""Hi"" she said",2\nNA,None\n007,1\n'
@@ -40,7 +40,7 @@ SAVED = {
 
 def read(path, content, text_column=None, label_column=None):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return open_texts(0, path, text_column, label_column)
+    return open_texts(0, path, Reading(text_column, label_column))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -74,7 +74,7 @@ def test_labels_that_differ_by_a_slip_are_reported(tmp_path, slip):
 
 
 def test_json_that_is_no_text_or_number_is_no_label(tmp_path):
-    labels = ["12345678901234567891", "Infinity", "[1]", "null", "true"]
+    labels = ["12345678901234567891", "Infinity", "[]", "null", "true"]
     lines = "\n\n".join(f'{{"text": "a", "label": {label}}}' for label in labels)
     source = read(tmp_path / "a.jsonl", lines)
     assert source.train.samples() == [("a", labels[0]), ("a", "True")]
@@ -84,7 +84,7 @@ def test_json_that_is_no_text_or_number_is_no_label(tmp_path):
 def test_incomplete_rows_are_named_by_their_number(tmp_path):
     path = tmp_path / "a.csv"
     assert read(path, "Title\ntext,label\na,1\n\nb\n,2\nTotal,3").unreadable == {
-        f"{path}, row 5": "has no single label",
+        f"{path}, row 5": "has no label",
         f"{path}, row 6": "has no text",
         f"{path}, row 7": "looks like a spreadsheet's row of totals",
     }
@@ -95,18 +95,22 @@ def test_incomplete_rows_are_named_by_their_number(tmp_path):
     [
         ("a.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
         ("a.tsv", CLEAN.encode("utf-16"), "CSV UTF-8"),
-        ("a.xlsx", b"PK", "CSV UTF-8"),
+        ("a.xlsx", b"PK", "no readable .xlsx file.*save it again"),
         ("a.csv", BODY, "pass text_column= and label_column=.*first row"),
         ("a.csv", "body,review,label\na,b,c\n", "no evident text column among 'body'"),
         ("a.csv", "text,label,label\na,b,c\n", "two columns named 'label'"),
-        ("a.csv", "text,label\nwell, no,1\n", "line 2, saw 3.*put quotation marks"),
+        (
+            "a.csv",
+            "text,label\nwell, no,1\n",
+            "row 2 .3 cells, not 2.*put quotation marks",
+        ),
         ("a.csv", 'text,label\n"open,1\nnext,2\n', "put quotation marks"),
         ("a.jsonl", "", "is empty"),
         ("a.csv", "text\nhello\n", "no row with two columns"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2.*on each line"),
         ("a.jsonl", '[{"text": "a", "label": 1}]', "line 1.*is no object"),
         ("a.csv", "text,label\n", "no row below its header"),
-        ("a.csv", "text,label\n,a\n,b\n", "column 'text' is empty"),
+        ("a.csv", "text,label\n,a\n,b\n", "row 2: has no text, nor is any row"),
     ],
 )
 def test_an_unclear_table_is_refused_with_the_remedy(tmp_path, name, content, message):
@@ -118,6 +122,6 @@ def test_a_folder_gives_its_train_and_test_tables_and_reports_others(tmp_path):
     for name in ("Train.csv", "dev.csv", "~$Train.csv"):
         (tmp_path / name).write_text(CLEAN, "utf-8")
     (tmp_path / "test.tsv").write_text("text\tlabel\nhello\t3\n")
-    source = open_texts(0, tmp_path, None, None)
+    source = open_texts(0, tmp_path, Reading())
     assert (source.train.samples(), source.test.samples()) == (ROWS, [("hello", "3")])
     assert source.notes == ("1 table(s) are not used: 'dev.csv'",)

@@ -1,103 +1,94 @@
-"""Reading one column of a table row by row, so that its size does not matter."""
+"""Choosing the columns of a table that hold the inputs and the labels."""
 
 from __future__ import annotations
 
-import csv
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 from ..._errors import refusal
-from .source import listed, plain_text
-from .tables import JSON_SUFFIXES, find_header, is_bare, json_row, text_of, unquoted
-from .texts import ROW_NUMBERS, find_column
+from ..._names import suggest
+from .headers import USUAL_NAMES
+from .source import listed
+from .tables import Table
 
-_LOOK_AHEAD = 1000  # The lines from which the header and the quoting are told.
 
-
-def read_column(path: Path, role: str, given: str | None) -> Iterator[tuple[int, str]]:
-    """Yield the number of each row that is not blank, and its cell in one column.
-
-    A ``.txt`` file has one column and no header.
+def input_column(table: Table, role: str, given: str | None) -> str:
+    """Choose the column of a table that needs no labels.
 
     :param role: ``"text"`` or ``"path"``, by which a usual name is recognised.
-    :param given: The column's name.
     """
-    with text_of(path) as file:
-        if path.suffix.lower() == ".txt":
-            rows: Iterable[tuple[int, str]] = (
-                (number, line) for number, line in enumerate(file, 1) if line.strip()
-            )
-        elif path.suffix.lower() in JSON_SUFFIXES:
-            rows = _json_cells(path, file, role, given)
-        else:
-            rows = _delimited_cells(path, file, role, given)
-        yield from ((number, plain_text(cell)) for number, cell in rows)
-
-
-def _chosen(path: Path, columns: list[str], role: str, given: str | None) -> str:
-    name = find_column(path, columns, role, given, None)
-    label = find_column(path, columns, "label", None, name)
-    others = [c for c in columns if c != label and c.casefold() not in ROW_NUMBERS]
+    if table.columns == ["input"] and table.path.suffix.lower() == ".txt":
+        return "input"
+    if name := find_column(table, role, given, option="column"):
+        return name
+    others = other_columns(table, [find_column(table, "label", None)])
     # A lone column of an unusual name may be no header, but the first row.
-    if name is None and len(others) == 1 < len(columns):
-        name = others[0]
-    if name is None:
-        reason = f"has no evident {role} column among {listed(columns)}"
-        remedy = "pass column=, and check that the first row names the columns"
-        raise refusal(str(path), reason, remedy)
-    if columns.count(name) > 1:
-        raise refusal(str(path), f"has two columns named {name!r}", "rename one")
-    return name
+    if others == ["input"] or len(others) == 1 < len(table.columns):
+        return others[0]
+    reason = f"has no evident {role} column among {listed(table.columns)}"
+    remedy = "pass column=, and check that the first row names the columns"
+    raise refusal(str(table.path), reason, remedy)
 
 
-def _json_cells(
-    path: Path, lines: Iterable[str], role: str, given: str | None
-) -> Iterator[tuple[int, str]]:
-    name = None
-    for number, line in enumerate(lines, 1):
-        if row := json_row(path, number, line):
-            name = name or _chosen(path, list(row), role, given)
-            yield number, cell if isinstance(cell := row.get(name), str) else ""
+def learned_column(
+    table: Table, role: str, learned: Sequence[str], option: str
+) -> str | None:
+    """Find the column that the tasks learned from, if the table has it.
 
-
-def _delimited_cells(
-    path: Path, lines: Iterator[str], role: str, given: str | None
-) -> Iterator[tuple[int, str]]:
-    first = list(islice(lines, _LOOK_AHEAD))
-    start = next((i for i, line in enumerate(first) if line.strip()), None)
-    if start is None:
-        return
-    # Texts with commas would pass for the header of a table that has one column.
-    title = first[start].strip().strip('"')
-    named = title.casefold() == (given or "").casefold()
-    single = named or find_column(path, [title], role, None, None) is not None
-    found = None if single else find_header(path, first)
-    start, separator = found or (start, "\t" if path.suffix.lower() == ".tsv" else ",")
-    bare = is_bare(first[start:], separator)
-    reader = csv.reader(
-        chain(first[start:], lines),
-        delimiter=separator,
-        quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
-        skipinitialspace=not bare and found is not None,
-        strict=True,
-    )
-    clean = (lambda cell: unquoted(cell.strip())) if bare else str.strip
-    number = start + 1
-    try:
-        header = [plain_text(clean(cell)) for cell in next(reader)]
-        place = header.index(_chosen(path, header, role, given))
-        for number, cells in enumerate(reader, start + 2):
-            cells = [separator.join(cells)] if len(header) == 1 else cells
-            cells = list(map(clean, cells))
-            if any(cells[len(header) :]):
-                raise csv.Error(f"{len(cells)} cells, not {len(header)}")
-            if any(cells) and cells != header:  # Joining files repeats the header.
-                yield number, cells[place] if place < len(cells) else ""
-    except csv.Error as error:
-        reason = f"is not a regular table from about row {number} ({error})"
-        remedy = (
-            f"put quotation marks around each cell that holds {separator!r}, a line "
-            "break or a quotation mark, and double the quotation marks inside it"
+    :param learned: That column of each task that may be meant.
+    :param option: How the user can name another.
+    """
+    wanted = {name.casefold() for name in learned}
+    found = list({c.casefold(): c for c in table.columns if c.casefold() in wanted})
+    if len(found) > 1:
+        reason = f"the model's tasks learned from different columns, {listed(found)}"
+        raise refusal(str(table.path), reason, f"pass task= or {option}=")
+    if found:
+        return find_column(
+            table, role, next(n for n in learned if n.casefold() in found)
         )
-        raise refusal(str(path), reason, remedy) from error
+    others = other_columns(table, [find_column(table, "label", None)])
+    unusual = wanted and not wanted & {*USUAL_NAMES[role]}
+    if role == "text" and unusual and len(others) > 1:
+        reason = f"lacks the column {learned[0]!r}, which the task learned from"
+        raise refusal(str(table.path), reason, f"pass {option}=, or add that column")
+    return None
+
+
+def find_column(
+    table: Table,
+    role: str,
+    given: str | None,
+    taken: str | None = None,
+    option: str | None = None,
+) -> str | None:
+    """Find the column that was asked for, or the only one with a usual name.
+
+    :param taken: A column that has another role.
+    :param option: What the user calls ``given``, if not ``ROLE_column``.
+    """
+    columns = table.columns
+    if given is not None:
+        alike = [c for c in columns if c.casefold() == given.strip().casefold()]
+        if not alike:
+            remedy = f"for {option or f'{role}_column'}, {suggest(given, columns)}"
+            raise refusal(str(table.path), f"has no column {given!r}", remedy)
+        return given if given in alike else alike[0]
+    free = [name for name in columns if name.casefold() != (taken or "").casefold()]
+    usual = [name for name in free if name.casefold() == role][:1]
+    usual = usual or [name for name in free if name.casefold() in USUAL_NAMES[role]]
+    return usual[0] if len(usual) == 1 else None
+
+
+def other_columns(table: Table, taken: Iterable[str | None]) -> list[str]:
+    """List the columns that have no role yet, and do not number the rows."""
+    taken, numbering = list(taken), USUAL_NAMES["row number"]
+    return [
+        c for c in table.columns if c not in taken and c.casefold() not in numbering
+    ]
+
+
+def place_of(table: Table, name: str) -> int:
+    """The position of a column."""
+    if table.columns.count(name) > 1:
+        raise refusal(str(table.path), f"has two columns named {name!r}", "rename one")
+    return table.columns.index(name)

@@ -20,7 +20,10 @@ from .source import (
     sorted_classes,
 )
 
-_LAYOUT = "keep images as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE"
+_LAYOUT = (
+    "keep images as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE, or give "
+    "a table of their files and labels"
+)
 
 
 def read_folder(name: str, root: Path) -> Source:
@@ -72,12 +75,7 @@ def file_source(
     """Make a source of files, each given as its path below ``root`` and its class."""
 
     def split(files: Sequence[tuple[Parts, str]]) -> Split:
-        return Split(
-            lambda: ((root.joinpath(*f), class_name(label)) for f, label in files),
-            len(files),
-            stamp((os.path.join(root, *f), label) for f, label in files),
-            parallel=True,
-        )
+        return file_split([(os.path.join(root, *f), label) for f, label in files])
 
     labels = {label for files in (train, test or ()) for _, label in files}
     return Source(
@@ -90,7 +88,17 @@ def file_source(
     )
 
 
-def stamp(files: Iterable[tuple[str, str]]) -> str:
+def file_split(files: Sequence[tuple[str | Path, str]]) -> Split:
+    """Make a split of image files, each with its class."""
+    return Split(
+        lambda: ((Path(file), class_name(label)) for file, label in files),
+        len(files),
+        stamp(files),
+        parallel=True,
+    )
+
+
+def stamp(files: Iterable[tuple[str | Path, str]]) -> str:
     """Hash each file's place, size and times, and its tag, without opening it."""
     found = hashlib.sha256()
     for path, tag in files:

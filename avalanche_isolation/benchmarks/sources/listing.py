@@ -16,7 +16,7 @@ from .source import TEST_NAMES, TRAIN_NAMES, class_name, listed
 Parts = tuple[str, ...]
 
 # Pillow needs a plugin for HEIC. Such files are listed so that they are reported.
-_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".j2k", ".png", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
     *(".avif", ".heic", ".heif"),
@@ -75,7 +75,7 @@ def list_folder(root: Path) -> Listing:
                 if not (link and here.is_relative_to(Path(entry).resolve())):  # A loop.
                     split = name in (*TRAIN_NAMES, *TEST_NAMES)
                     heapq.heappush(waiting, (outside and not split, links + link, path))
-            elif name.endswith(_SUFFIXES):
+            elif name.endswith(IMAGE_SUFFIXES):
                 found.images.append(path)
             elif not os.path.exists(entry):
                 found.broken.append(path)
@@ -99,7 +99,7 @@ def walk_images(root: Path) -> Iterator[Path]:
                 continue
             if os.path.isdir(path):
                 folders.append(Path(path))
-            elif folded.endswith(_SUFFIXES) or (
+            elif folded.endswith(IMAGE_SUFFIXES) or (
                 not folded.endswith(_DOCUMENTS) and _is_image(path)
             ):
                 yield Path(path)

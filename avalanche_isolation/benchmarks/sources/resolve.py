@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..._errors import refusal
+from ..._errors import IsolationError, refusal
 from ..._names import suggest
 from .arrays import read_npz
+from .columns import find_column
 from .digits import DIGITS, read_digits
 from .folders import read_folder
+from .image_lists import image_columns, image_finder
+from .labelled_tables import Reading, read_tables, tables_of
+from .limits import MAX_HELD
 from .mask_folders import read_mask_folder
 from .public_datasets import KNOWN, read_known
-from .source import TABLE_SUFFIXES, TRAIN_NAMES, Source, tables_in
+from .source import Source
+from .tables import CellError, cell_text, read_table
 from .torch_datasets import is_dataset, read_datasets
 
 
 def open_source(
-    position: int, source: Any, objective: str, root: Path, download: bool
+    position: int,
+    source: Any,
+    objective: str,
+    root: Path,
+    download: bool,
+    reading: Reading,
 ) -> Source:
     """Check a source and list what it holds, without decoding any image.
 
@@ -36,15 +47,18 @@ def open_source(
             return replace(read_known(source, root, download), public=True)
     if isinstance(source, str | os.PathLike) and source:
         path = Path(os.path.expanduser(locate(source, root)))
-        if holds_text(path):
+        if "image" not in modalities(path):
             remedy = (
                 "name a model for text, as backbone= or with --model, or pass "
                 "tokenizer="
             )
             raise refusal(str(path), "holds text, not images", remedy)
+        if os.path.isdir(path) and objective == "segmentation":
+            return read_mask_folder(path.resolve().name, path)
+        if _is_tabular(path):
+            _need_classification(str(path), objective)
+            return read_tables(path, "image", reading)
         if os.path.isdir(path):
-            if objective == "segmentation":
-                return read_mask_folder(path.resolve().name, path)
             _need_classification(str(path), objective)
             return read_folder(path.resolve().name, path)
         if os.path.isfile(path):
@@ -70,12 +84,38 @@ def locate(source: Any, root: Path) -> Any:
     return root / source if elsewhere and os.path.exists(root / source) else source
 
 
+def modalities(path: Path, text_column: str | None = None) -> tuple[str, ...]:
+    """What a source can be read as, ``"image"`` or ``"text"``, the likelier first."""
+    if not _is_tabular(path):
+        return ("image",)
+    with suppress(IsolationError):  # Reading the source will report it.
+        table = read_table(tables_of(path)[0], [text_column])
+        if not (images := image_columns(table)):
+            return ("text",)
+        if find_column(table, "text", text_column) in (None, *images):
+            return ("image",)
+    return "text", "image"
+
+
 def holds_text(path: Path) -> bool:
-    """Whether a path is a table, or a folder of ``train`` and ``test`` tables."""
-    if os.path.isdir(path):
-        named = any(table.stem.casefold() in TRAIN_NAMES for table in tables_in(path))
-        return named and not any(entry.is_dir() for entry in path.glob("[!.]*"))
-    return os.path.isfile(path) and path.suffix.lower() in TABLE_SUFFIXES
+    """Whether a source is likeliest to be one of texts."""
+    return modalities(path)[0] == "text"
+
+
+def _is_tabular(path: Path) -> bool:
+    """Whether a source is its tables. Beside class folders they are mere extras."""
+    if not (tables := tables_of(path)):
+        return False
+    if not any(entry.is_dir() for entry in path.glob("[!.]*")):
+        return True
+    with suppress(IsolationError, CellError):
+        table = read_table(tables[0], most=MAX_HELD)
+        for column in image_columns(table)[:1]:
+            find, place = image_finder(table, column), table.columns.index(column)
+            names = (cell_text(row[place]) for _, row in table.rows if row)
+            files = filter(os.path.isfile, map(find, names))
+            return len({file.parent for file in files}) == 1
+    return False
 
 
 def _need_classification(place: str, objective: str) -> None:

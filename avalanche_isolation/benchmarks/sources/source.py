@@ -12,7 +12,6 @@ from typing import Any
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Source:
     :param public: It is a known dataset. Published results rest on how its rows are
         drawn, so copies among them are not kept together.
     :param unreadable: The rows of a table that hold no sample, and why.
+    :param columns: Those of a table that hold the inputs and the labels.
     """
 
     name: str
@@ -56,6 +56,7 @@ class Source:
     notes: tuple[str, ...] = ()
     public: bool = False
     unreadable: dict[str, str] = field(default_factory=dict)
+    columns: tuple[str, ...] = ()
 
 
 def class_name(label: object) -> str:
@@ -64,8 +65,8 @@ def class_name(label: object) -> str:
 
 
 def plain_text(cell: str) -> str:
-    """Trim a text, and replace the no-break spaces that spreadsheets put in."""
-    return cell.strip().replace("\N{NO-BREAK SPACE}", " ")
+    """Trim a text, and replace no-break spaces and the halves of emoji."""
+    return encodable(cell).strip().replace("\N{NO-BREAK SPACE}", " ")
 
 
 def encodable(text: str) -> str:
@@ -104,12 +105,6 @@ def file_hash(path: Path, algorithm: str = "sha256") -> str:
         while block := file.read(1 << 20):
             contents.update(block)
     return contents.hexdigest()
-
-
-def tables_in(folder: Path) -> list[Path]:
-    """List the tables directly in a folder, without hidden files and lock files."""
-    files = sorted(folder.glob("[!.~]*"))
-    return [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,138 +1,136 @@
-"""Reading a CSV, TSV or JSON Lines file into a table of strings."""
+"""Reading a table of any format row by row, for learning and predicting alike."""
 
 from __future__ import annotations
 
-import csv
-import io
-import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Iterable, Sequence
+from datetime import datetime, time
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
-import pandas as pd
-
-from ..._errors import refusal
+from ..._errors import IsolationError, refusal
+from . import formats
+from .limits import MAX_CELL, MAX_STREAMED, Allowance, long_cell
 from .source import plain_text
 
-JSON_SUFFIXES = (".jsonl", ".ndjson")
+# Where a folder has one table in several formats, the first of these is read.
+_READERS = {
+    ".csv": formats.delimited_rows,
+    ".jsonl": formats.json_lines_rows,
+    ".ndjson": formats.json_lines_rows,
+    ".tsv": formats.delimited_rows,
+    ".json": formats.json_rows,
+    ".parquet": formats.parquet_rows,
+    ".xlsx": formats.workbook_rows,
+    ".xlsm": formats.workbook_rows,
+}
+#: The suffixes of tables, with those that are refused until they are saved otherwise.
+TABLE_SUFFIXES = (*_READERS, ".xls", ".xlsb", ".ods", ".numbers")
+_SAMPLE = 100  # The rows from which it is told what a column holds.
 
 
-@contextmanager
-def text_of(path: Path) -> Iterator[TextIO]:
-    """Open a table, and name it in any error of reading."""
+class Table(NamedTuple):
+    """A table that is being read.
+
+    :param rows: Each row's number, and a value for each column. A blank row has none.
+    :param first: The values of the first rows that are not blank. They stay in
+        ``rows``.
+    """
+
+    path: Path
+    columns: list[str]
+    rows: formats.Rows
+    first: list[Sequence[Any]]
+
+
+class CellError(ValueError):
+    """A cell holds something other than one text."""
+
+
+def read_table(
+    path: Path, named: Iterable[str | None] = (), most: int = MAX_STREAMED
+) -> Table:
+    """Open a table, or a ``.txt`` file as a table of one column.
+
+    :param named: The columns that the user asked for, which help to find the header.
+    :param most: The bytes past which it is refused.
+    """
+    rows = _checked(path, [name for name in named if name], Allowance(path, most))
+    _, header = next(rows, (0, None))
+    if header is None:
+        raise refusal(str(path), "is empty", "save the table again")
+    rows = _aligned(rows, header)
+    first = list(islice(rows, _SAMPLE))
+    columns = ["" if name is None else plain_text(str(name)) for name in header]
+    return Table(path, columns, chain(first, rows), [row for _, row in first if row])
+
+
+def cell_text(value: Any) -> str:
+    """Spell a cell as a CSV file would hold it, trimmed. A missing value is empty."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if value is formats.UNCALCULATED:
+        raise CellError("a formula without a result, until a spreadsheet saves it")
+    if isinstance(value, list | dict | bytes):
+        kinds = {list: "a list", dict: "an object", bytes: "bytes"}
+        raise CellError(f"{kinds[type(value)]}, not one text")
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()  # Workbooks keep a date as its midnight.
+    return plain_text(str(value))
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """List the tables directly in a folder, without hidden files and lock files."""
+    files = sorted(folder.glob("[!.~]*"))
+    return [f for suffix in TABLE_SUFFIXES for f in files if f.suffix.lower() == suffix]
+
+
+def _checked(path: Path, named: list[str], allowance: Allowance) -> formats.Rows:
+    """Yield a file's rows within the limits, and name it in any error of reading."""
+    suffix = path.suffix.lower()
+    reader = formats.plain_rows if suffix == ".txt" else _READERS.get(suffix)
+    if reader is None:
+        remedy = 'in your spreadsheet, save or export it as .xlsx or as "CSV UTF-8"'
+        raise refusal(
+            str(path), f"is in the format {suffix}, which is not read", remedy
+        )
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            yield file
+        allowance.check_size(path.stat().st_size)
+        total = 0  # A packed file keeps a text once, however many cells show it.
+        for number, row in reader(path, named, allowance):
+            sizes = [len(cell) if isinstance(cell, str | bytes) else 1 for cell in row]
+            if max(sizes, default=0) > MAX_CELL:
+                raise long_cell(path, number)
+            allowance.check_unpacked(total := total + sum(sizes))
+            yield number, row
+    except IsolationError:
+        raise
     except UnicodeError as error:
         remedy = 'save it as UTF-8; in a spreadsheet, choose "CSV UTF-8"'
         raise refusal(str(path), "is not UTF-8 text", remedy) from error
-    except OSError as error:
-        reason = f"cannot be read ({error.strerror})"
-        raise refusal(str(path), reason, "check its permissions") from error
-
-
-def read_table(path: Path) -> pd.DataFrame:
-    """Read every cell as trimmed text, without empty rows and columns.
-
-    :return: A table whose index is each row's number, as a spreadsheet shows it.
-    """
-    with text_of(path) as file:
-        text = file.read()
-    if not text.strip():
-        raise refusal(str(path), "is empty", "save the table again")
-    table = (_json_lines if path.suffix.lower() in JSON_SUFFIXES else _delimited)(
-        path, text
-    )
-    table = table.map(plain_text)
-    filled = table != ""
-    return table.loc[filled.any(axis=1), filled.any(axis=0) | (table.columns != "")]
-
-
-def json_row(path: Path, number: int, line: str) -> dict[str, Any]:
-    """Read one line of JSON Lines. A blank one has no cells."""
-    try:
-        # Numbers stay as they are written. NaN and Infinity count as missing.
-        row = json.loads(
-            line.strip() or "{}",
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda _: None,
-        )
-        return dict(row.items())
-    except (ValueError, AttributeError, RecursionError) as error:
-        reason = f"is not JSON Lines: line {number}, {line!r:.40}, is no object"
-        remedy = 'write one object on each line, such as {"text": "...", "label": "a"}'
+    except Exception as error:  # openpyxl and pyarrow raise many types.
+        if isinstance(error, OSError) and error.strerror:
+            reason = f"cannot be read ({error.strerror})"
+            raise refusal(str(path), reason, "check its permissions") from error
+        reason = f"is no readable {suffix} file ({error})"
+        remedy = f"copy it again, or save it again as {suffix}, without a password"
         raise refusal(str(path), reason, remedy) from error
 
 
-def _json_lines(path: Path, text: str) -> pd.DataFrame:
-    lines = enumerate(text.split("\n"), 1)
-    rows = {number: json_row(path, number, line) for number, line in lines}
-    table = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
-    # A list or an object is neither a text nor a label, and counts as missing.
-    return table.map(lambda cell: str(cell) if isinstance(cell, str | bool) else "")
+def _aligned(rows: formats.Rows, header: Sequence[Any]) -> formats.Rows:
+    """Give each row the header's width, and drop the padding below the last."""
+    width, padding = len(header), list[int]()
+    for number, row in rows:
+        if not row:
+            padding.append(number)
+            continue
+        yield from ((blank, []) for blank in padding)
+        padding.clear()
+        cells = [*row[:width], *[None] * (width - len(row))]
+        repeated = width > 1 and cells == list(header)  # As joining files leaves it.
+        yield number, [] if repeated or all(map(_is_blank, cells)) else cells
 
 
-def _delimited(path: Path, text: str) -> pd.DataFrame:
-    lines = text.split("\n")
-    if (found := find_header(path, lines)) is None:
-        remedy = "give it a text and a label column, separated by commas or tabs"
-        raise refusal(str(path), "has no row with two columns", remedy)
-    start, separator = found
-    bare = is_bare(lines[start:], separator)
-    try:
-        table = pd.read_csv(
-            io.StringIO("\n".join(lines[start:])),
-            sep=separator,
-            header=None,
-            dtype=object,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=not bare,
-            quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
-            engine="python",  # The other one reads on past a stray quotation mark.
-        )
-    except (ValueError, csv.Error) as error:
-        remedy = (
-            f"put quotation marks around each cell that holds {separator!r}, a line "
-            "break or a quotation mark, and double the quotation marks inside it"
-        )
-        raise refusal(str(path), f"is not a regular table ({error})", remedy) from error
-    table = table.map(lambda cell: cell.strip() if isinstance(cell, str) else "")
-    if bare:
-        table = table.map(unquoted)
-    table.index, table.columns = table.index + start + 1, pd.Index(table.iloc[0])
-    # Joining files repeats the header.
-    return table[(table != table.columns.to_numpy()).any(axis=1)]
-
-
-def find_header(path: Path, lines: list[str]) -> tuple[int, str] | None:
-    """Find the first line with several cells, below any title, and its separator."""
-    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    for number, line in enumerate(lines):
-        cells = {
-            s: sum(bool(c.strip(' "\n')) for c in line.split(s)) for s in separators
-        }
-        separator = max(cells, key=cells.__getitem__)
-        if cells[separator] > 1 and not line.startswith("# "):
-            return number, separator
-    return None
-
-
-def is_bare(lines: list[str], separator: str) -> bool:
-    """Whether quotation marks are ordinary characters in these lines.
-
-    Programs write TSV without quoting, where a text may begin with a quotation mark.
-    Spreadsheets quote, but then only a cell with a tab or a line break makes the lines
-    differ in their number of tabs.
-    """
-    widths = {line.count("\t") for line in lines if line.strip()}
-    return separator == "\t" and len(widths) == 1
-
-
-def unquoted(cell: str) -> str:
-    """Take the quotation marks off a cell that is wholly in them."""
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
-    return quoted[1].replace('""', '"').strip() if quoted else cell
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
