@@ -3,10 +3,10 @@
 Names resolve on first use, because importing Avalanche takes seconds.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from avalanche_isolation._errors import IsolationError
+from avalanche_isolation._lazy import lazy_names
 
 if TYPE_CHECKING:
     from avalanche_isolation.learner import Learner
@@ -41,15 +41,6 @@ __all__ = [
     "RoutedAdaptCL",
     "RoutedAdaptCLPlugin",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = {"IsolatedModel": "models", "Learner": "learner", "Objective": "subnets"}
-    home = homes.get(name, "training")
-    return getattr(import_module(f"{__name__}.{home}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_names(
+    __name__, "training", IsolatedModel="models", Learner="learner", Objective="subnets"
+)

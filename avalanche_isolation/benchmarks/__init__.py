@@ -1,7 +1,8 @@
 """Avalanche benchmarks from named streams and from your own images and texts."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from avalanche_isolation._lazy import lazy_names
 
 if TYPE_CHECKING:
     from .appending import appended_benchmark
@@ -19,17 +20,12 @@ __all__ = [
     "online_stream",
     "prepare",
 ]
-_MODULES = {
-    "appended_benchmark": ".appending",
-    "contact_sheet": ".preview",
-    "describe": ".preview",
-    "online_stream": ".online",
-    "prepare": ".preparation",
-}
-
-
-def __getattr__(name: str) -> Any:
-    # Resolved on first use, so that reading the catalogue does not import torch.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULES.get(name, ".generators"), __name__), name)
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    "generators",
+    appended_benchmark="appending",
+    contact_sheet="preview",
+    describe="preview",
+    online_stream="online",
+    prepare="preparation",
+)

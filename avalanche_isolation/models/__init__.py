@@ -1,7 +1,8 @@
 """The isolating wrapper, published backbones and the papers' networks."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from avalanche_isolation._lazy import lazy_names
 
 if TYPE_CHECKING:
     from avalanche_isolation.models.backbones import Backbone
@@ -15,15 +16,6 @@ if TYPE_CHECKING:
     )
 
 __all__ = ["MLP", "Backbone", "IsolatedModel", "LeNet5", "LightCNN", "ResNet18", "UNet"]
-
-
-def __getattr__(name: str) -> Any:
-    # Resolved on first use, so that loading a backbone does not import Avalanche.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = {"Backbone": "backbones", "IsolatedModel": "isolated"}.get(name, "networks")
-    return getattr(import_module(f"{__name__}.{home}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_names(
+    __name__, "networks", Backbone="backbones", IsolatedModel="isolated"
+)
