@@ -2,21 +2,62 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import stat
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from safetensors import SafetensorError
+
+T = TypeVar("T")
+_OPEN_FILES_ARE_LOCKED = os.name == "nt"
+# In seconds. Our readers and virus scanners hold a file for less than the first. Giving
+# up on a write loses the training behind it, so a user gets time to close a program.
+_SHORT_WAIT, _LONG_WAIT, _PAUSE = 2, 600, 0.05
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Return ``path`` with a leading ``~`` expanded."""
     return Path(os.path.expanduser(path))
+
+
+def file_hash(path: Path, algorithm: str = "sha256") -> str:
+    """Hash a file without holding it in memory."""
+    contents = hashlib.new(algorithm)
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            contents.update(block)
+    return contents.hexdigest()
+
+
+def retry_if_in_use(action: Callable[[], T], seconds: float = _SHORT_WAIT) -> T:
+    """Repeat ``action`` while Windows refuses it, as it does for an open file."""
+    for _ in range(round(seconds / _PAUSE) if _OPEN_FILES_ARE_LOCKED else 0):
+        try:
+            return action()
+        except PermissionError:
+            time.sleep(_PAUSE)
+    return action()
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Rename a file or a folder, once no other program has ``target`` open."""
+    try:
+        retry_if_in_use(lambda: os.replace(source, target))
+    except PermissionError:
+        writable = target.is_file() and os.access(target, os.W_OK)
+        if not (_OPEN_FILES_ARE_LOCKED and writable):
+            raise
+        warnings.warn(f"Waiting for another program to close {target}.", stacklevel=2)
+        retry_if_in_use(lambda: os.replace(source, target), _LONG_WAIT)
 
 
 @contextmanager
@@ -41,7 +82,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             with open(temporary, "rb+") as written:
                 os.fsync(written.fileno())
             temporary.chmod(mode)  # Some writers leave a file that only we can read.
-            os.replace(temporary, target)
+            replace_file(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
 

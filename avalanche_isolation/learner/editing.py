@@ -88,6 +88,9 @@ def _merged(
             reason = f"it is built on {own.base}, and {first} on {merged.base}"
             if str(own.base) == str(merged.base):
                 reason = f"its {own.base} has other weights than that of {first}"
+                if own.version != merged.version:
+                    reason = "another release made it, and read the backbone otherwise"
+                    again = f"learn its sources into {first}"
             raise refusal(place, reason, again)
         settings, others = (
             {"method": m.method} | m.preprocessing for m in (own, merged)

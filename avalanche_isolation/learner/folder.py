@@ -1,9 +1,9 @@
 """Reading and changing a model folder, so that it is always in one state or another.
 
-A writer holds the lock, notes in a journal the paths that may become litter, adds new
-files, replaces ``model.json``, and removes what that no longer lists. If it is killed,
-the next writer clears up by the journal. Readers take no lock, so a read-only folder
-works: they start again if ``model.json`` changed under them.
+A writer holds the lock, notes in a journal the paths that it will add or remove, adds
+the new files, replaces ``model.json``, and deletes what that no longer lists. If it is
+killed, the next writer clears up by the journal. Readers take no lock, so a read-only
+folder works: they start again if ``model.json`` changed under them.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +21,7 @@ from typing import TypeVar
 from filelock import FileLock
 
 from avalanche_isolation._errors import IsolationError, refusal
-from avalanche_isolation._files import user_path, write_text
+from avalanche_isolation._files import retry_if_in_use, user_path, write_text
 from avalanche_isolation.learner.manifest import COPY, Manifest
 
 T = TypeVar("T")
@@ -36,7 +38,7 @@ class ModelFolder:
 
     def __init__(self, path: str | os.PathLike[str]):
         self.path = user_path(path)
-        self._lock = FileLock(self.path / _LOCK)
+        self._lock_holders: set[tuple[int, int]] = set()
         self._parsed: tuple[bytes, Manifest] | None = None
 
     def find(self) -> Manifest | None:
@@ -49,7 +51,8 @@ class ModelFolder:
             remedy = "give the model's folder first, and then the data"
             raise refusal(str(self.path), "it is not a folder", remedy) from None
         if _MANIFEST in names:
-            data, parsed = (self.path / _MANIFEST).read_bytes(), self._parsed
+            data = retry_if_in_use((self.path / _MANIFEST).read_bytes)
+            parsed = self._parsed
             if parsed is None or parsed[0] != data:
                 parsed = data, Manifest.parse(data, str(self.path / _MANIFEST))
             self._parsed = parsed
@@ -80,45 +83,77 @@ class ModelFolder:
     def size(self, *paths: str) -> int:
         """The bytes of some of its files or folders."""
         found = (self.path / path for path in paths)
-        every = (f for p in found for f in (p.iterdir() if p.is_dir() else [p]))
-        return sum(file.stat().st_size for file in every)
+        every = (f for p in found for f in (p.rglob("*") if p.is_dir() else [p]))
+        return sum(file.stat().st_size for file in every if not file.is_dir())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers waiting. It may be nested, and ends with the process."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock:
+        """Keep other writers waiting, and clear up after one that was killed.
+
+        It may be nested, and ends with the process. Each use makes a new lock, since
+        one cannot be forked or pickled.
+        """
+        if (caller := _this_thread()) in self._lock_holders:
             yield
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / _LOCK):
+            self._lock_holders.add(caller)
+            try:
+                self._clear_up()
+                yield
+            finally:
+                self._lock_holders.remove(caller)
 
     def commit(self, manifest: Manifest, new: Mapping[str, Writer]) -> None:
         """Make ``manifest`` the folder's state. Hold the lock since reading the old.
 
         :param new: Writes each of its paths that the present state lacks.
         """
-        assert self._lock.is_locked
-        self._clear_up()
-        before = present.paths() if (present := self.find()) else set()
-        after = manifest.paths()
+        assert _this_thread() in self._lock_holders
+        before, after = self._listed(), manifest.paths()
+        doubtful = (before ^ after) | self._journal()
         try:
-            write_text(self.path / _JOURNAL, "\n".join(sorted(before ^ after)))
+            write_text(self.path / _JOURNAL, "\n".join(sorted(doubtful)))
             for path in sorted(after - before):
                 new[path](self.path / path)
             write_text(self.path / _MANIFEST, manifest.text())
         finally:
             self._clear_up()
 
+    def _listed(self) -> set[str]:
+        return present.paths() if (present := self.find()) else set()
+
+    def _journal(self) -> set[str]:
+        if not (journal := self.path / _JOURNAL).exists():
+            return set()
+        lines = journal.read_text("utf-8", "replace").split()
+        return set(filter(_OURS.fullmatch, lines))
+
     def _clear_up(self) -> None:
-        journal, tasks = self.path / _JOURNAL, self.path / "tasks"
-        for temporary in (*self.path.glob(_TEMPORARY), *tasks.glob(_TEMPORARY)):
-            temporary.unlink()
-        if not journal.exists():
-            return
-        kept = present.paths() if (present := self.find()) else set()
-        for path in set(journal.read_text("utf-8", "replace").split()) - kept:
-            if path == COPY:
-                shutil.rmtree(self.path / path, ignore_errors=True)
-            elif _OURS.fullmatch(path):
-                (self.path / path).unlink(missing_ok=True)
+        """Delete what the manifest does not list. A file in use waits for next time."""
+        tasks = self.path / "tasks"
+        litter = [self.path / path for path in self._journal() - self._listed()]
+        litter += [*self.path.glob(_TEMPORARY), *tasks.glob(_TEMPORARY)]
+        deleted = [_delete(path) for path in litter]
         with suppress(OSError):  # Only if it is empty.
             tasks.rmdir()
-        journal.unlink()
+        if all(deleted):
+            _delete(self.path / _JOURNAL)
+
+
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
+
+
+def _delete(path: Path) -> bool:
+    """Delete a file or the base's folder, and return whether it is gone."""
+    delete = shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink
+    try:
+        with suppress(FileNotFoundError):
+            retry_if_in_use(lambda: delete(path))
+    except PermissionError as error:
+        later = "The next change to the model will try again."
+        warnings.warn(f"{path} is not deleted: {error.strerror}. {later}", stacklevel=2)
+        return False
+    return True

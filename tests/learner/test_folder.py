@@ -5,11 +5,15 @@ import itertools
 import json
 import multiprocessing
 import os
+import pickle
 import shutil
+import threading
+import time
+from pathlib import Path
 
 import pytest
 
-from avalanche_isolation import IsolationError
+from avalanche_isolation import IsolationError, _files
 from avalanche_isolation.learner import lessons, weight_files
 from tests.benchmarks import tiny_models
 from tests.experiments.helpers import command
@@ -60,6 +64,9 @@ def test_a_kill_at_any_moment_leaves_the_old_model_or_the_new(made, change, tmp_
     assert found == [before] * old + [after] * (len(found) - old)
     call(moments[old - 1])  # The next writer finishes the job, and clears up.
     assert h.files(moments[old - 1]) == h.files(folder)
+    with pytest.raises(IsolationError):  # Even a writer that is refused clears up.
+        h.learner(moments[old]).forget("no such task")
+    assert h.files(moments[old]) == h.files(folder)
 
 
 @pytest.mark.slow
@@ -109,6 +116,84 @@ def test_two_processes_that_learn_at_once_both_land(made, tmp_path, backbone):
         job.join()
     assert [job.exitcode for job in jobs] == [0, 0]
     assert h.accuracy(h.answers(tmp_path / "zoo", [made.warm, made.cold])) > 0.9
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_learner_that_was_made_before_a_fork_can_write(zoo):
+    learner = h.learner(zoo)
+    learner.forget("cold")
+    context = multiprocessing.get_context("fork")
+    (child := context.Process(target=learner.forget, args=["warm"])).start()
+    child.join()
+    assert (child.exitcode, learner.tasks) == (0, {})
+
+
+def test_a_learner_that_was_sent_to_another_process_or_thread_can_write(zoo):
+    learner = h.learner(zoo)
+    pickle.loads(pickle.dumps(learner)).forget("cold")
+    (thread := threading.Thread(target=learner.forget, args=["warm"])).start()
+    thread.join()
+    assert learner.tasks == {}
+
+
+@pytest.fixture
+def open_files(monkeypatch):
+    """Act as Windows does: for each name here, so many uses of that file fail."""
+    refusals = {}
+
+    def refusing(function, place):
+        def attempt(*arguments, **options):
+            if refusals.get(name := Path(arguments[place]).name):
+                refusals[name] -= 1
+                raise PermissionError(errno.EACCES, "Access is denied", name)
+            return function(*arguments, **options)
+
+        return attempt
+
+    monkeypatch.setattr(_files, "_OPEN_FILES_ARE_LOCKED", True)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(os, "replace", refusing(os.replace, 1))
+    monkeypatch.setattr(os, "unlink", refusing(os.unlink, 0))
+    return refusals
+
+
+def test_a_learn_waits_until_a_reader_closes_the_manifest(made, zoo, open_files):
+    open_files["model.json"] = 1000
+    with pytest.warns(UserWarning, match="Waiting for another program to close"):
+        h.learner(zoo).learn(made.more)
+    assert set(h.learner(zoo).tasks) == {"warm", "cold", "more"}
+
+
+@pytest.mark.filterwarnings("ignore:Waiting for another program")
+def test_a_manifest_that_is_never_closed_leaves_the_old_model(zoo, open_files):
+    open_files["model.json"], before = float("inf"), h.files(zoo)
+    with pytest.raises(PermissionError, match=r"model\.json"):
+        h.learner(zoo).forget("warm")
+    assert (h.files(zoo), set(h.learner(zoo).tasks)) == (before, {"warm", "cold"})
+
+
+def test_a_reader_waits_while_the_manifest_is_replaced(zoo, open_files, monkeypatch):
+    def refuse_once(path):
+        if errors:
+            raise errors.pop()
+        return read(path)
+
+    read, errors = Path.read_bytes, [PermissionError(errno.EACCES, "Access is denied")]
+    monkeypatch.setattr(Path, "read_bytes", refuse_once)
+    assert set(h.learner(zoo).tasks) == {"warm", "cold"}
+
+
+def test_a_forgotten_file_that_is_open_is_deleted_later(made, zoo, open_files):
+    open_files["warm.safetensors"] = float("inf")
+    with pytest.warns(UserWarning, match=r"warm\.safetensors is not deleted"):
+        h.learner(zoo).forget("warm")
+        h.learner(zoo).learn(made.more)
+    assert set(h.learner(zoo).tasks) == {"cold", "more"}
+    open_files.clear()
+    h.learner(zoo).forget("more")
+    assert os.listdir(zoo / "tasks") == ["cold.safetensors"]
+    assert not (zoo / ".pending").exists()
 
 
 def test_a_reader_sees_one_state_though_the_folder_changes(made, zoo, monkeypatch):
