@@ -8,15 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Beta
 
+from avalanche_isolation.allocation.environment import OBSERVED
+
 _HIDDEN = 56  # Actor and critic together have 7,227 parameters.
-_EXPLORATION = 0.2
+_EXPLORATION = 0.2  # The share of actions that are uniformly random.
 _DISCOUNT = 0.5  # A probe changes the next observation and not the next reward.
-_ENTROPY = 0.001
+_ENTROPY = 0.001  # The weight of the bonus for the policy's entropy.
+_LARGEST_LOG = 4.0  # Of the Beta's parameters, so that it cannot narrow to a point.
+_INSIDE = 1e-4, 0.9999  # The Beta's density is 0 at either end.
 
 
 def _network(outputs: int) -> nn.Sequential:
     return nn.Sequential(
-        nn.Linear(5, _HIDDEN),
+        nn.Linear(OBSERVED, _HIDDEN),
         nn.Tanh(),
         nn.Linear(_HIDDEN, _HIDDEN),
         nn.Tanh(),
@@ -37,8 +41,8 @@ class A2CAgent(nn.Module):
         self.optimizer = torch.optim.Adam(self.parameters(), lr, fused=True)
 
     def policy(self, observation: np.ndarray) -> Beta:
-        """The distribution of the rate, apart from random actions."""
-        logs = self.actor(torch.as_tensor(observation)).clamp(max=4.0)
+        """The distribution of the pruning rate, apart from random actions."""
+        logs = self.actor(torch.as_tensor(observation)).clamp(max=_LARGEST_LOG)
         return Beta(1 + logs[0].exp(), 1 + logs[1].exp(), validate_args=False)
 
     def _value(self, observation: np.ndarray) -> Tensor:
@@ -52,9 +56,7 @@ class A2CAgent(nn.Module):
             with torch.enable_grad(), torch.autocast("cpu", enabled=False):
                 policy, value = self.policy(observation), self._value(observation)
             explores = float(torch.rand(())) < _EXPLORATION
-            action = (torch.rand(()) if explores else policy.sample()).clamp(
-                1e-4, 0.9999
-            )
+            action = (torch.rand(()) if explores else policy.sample()).clamp(*_INSIDE)
             observation, reward, ended, cut, _ = env.step(action.numpy()[None])
             done = ended or cut
             with torch.enable_grad(), torch.autocast("cpu", enabled=False):

@@ -30,7 +30,7 @@ class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
     def choose(self, trial: Trial) -> float:
         """The share of each layer's free weights to prune by magnitude, in [0, 1].
 
-        ``trial`` holds the trained base, after any gates have settled. The rate is
+        ``trial`` holds the unpruned task, after any gates have settled. The rate is
         raised afterwards where the budget needs it.
         """
         return 0.0
@@ -39,7 +39,7 @@ class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
 class FromZero(Gate):
     """Starts the free weights at 0, and so from the function of the earlier tasks.
 
-    Norms that are frozen fit no other: from initial values, the loss can overflow.
+    Frozen norms fit only that function: from initial values, the loss can overflow.
     """
 
     def start(self, layers: Mapping[str, Layer]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avalanche_isolation.subnets.active.trial import Trial
 
-_SAMPLES = 256
+_SAMPLES = 256  # About so many held-out samples are read.
 
 
 def sample_complexity(inputs: Tensor) -> float:

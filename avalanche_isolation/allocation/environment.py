@@ -10,12 +10,13 @@ import numpy as np
 
 from avalanche_isolation.subnets.records import Probe
 
-#: Below this share of the base's accuracy, a step is punished.
+#: The reward's eta: below this share of the unpruned accuracy, a step is punished.
 ETA = 0.6
-#: The rates that a step can take.
-LOWEST, HIGHEST = 0.01, 0.99
+#: The numbers in an observation: a pruning rate, an accuracy and three descriptors.
+OBSERVED = 5
 
-_MIN_STEPS, _MAX_STEPS, _PATIENCE = 6, 20, 4
+_LOWEST_RATE, _HIGHEST_RATE = 0.01, 0.99  # An action is clamped to these.
+_MIN_STEPS, _MAX_STEPS, _PATIENCE = 6, 20, 4  # See PruningEnv.
 
 
 class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -27,6 +28,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     takes 6 to 20 steps, and ends after 4 without a better reward.
 
     :param evaluate: Gives the accuracy, from 0 to 1, after pruning at a rate.
+    :param base_accuracy: The accuracy before pruning.
     :param descriptors: The number of classes, sample complexity and separability,
         each scaled to [0, 1].
     :param min_rate: Lower actions are raised to this, for the budget.
@@ -43,7 +45,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         beta: float = 1.5,
         min_rate: float = 0.0,
     ):
-        self.observation_space = gymnasium.spaces.Box(0, 1, (5,), np.float32)
+        self.observation_space = gymnasium.spaces.Box(0, 1, (OBSERVED,), np.float32)
         self.action_space = gymnasium.spaces.Box(0, 1, (1,), np.float32)
         self.evaluate, self.base_accuracy = evaluate, base_accuracy
         self.descriptors = tuple(descriptors)
@@ -51,7 +53,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self.probes: list[Probe] = []
 
     def retention(self, accuracy: float) -> float:
-        r""":math:`\delta` for an accuracy. A base that knows nothing loses nothing."""
+        r""":math:`\delta` for an accuracy. It is 1 if there was none to lose."""
         return accuracy / self.base_accuracy if self.base_accuracy > 0 else 1.0
 
     def _observe(self, rate: float, accuracy: float) -> np.ndarray:
@@ -67,7 +69,9 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     def step(
         self, action: np.ndarray
     ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        rate = max(min(max(float(action[0]), LOWEST), HIGHEST), self.min_rate)
+        rate = max(
+            min(max(float(action[0]), _LOWEST_RATE), _HIGHEST_RATE), self.min_rate
+        )
         accuracy = self.evaluate(rate)
         delta = self.retention(accuracy)
         reward = -1.0 if delta < ETA else delta**self.alpha * rate**self.beta

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from avalanche_isolation._errors import check_count, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy
@@ -12,9 +13,13 @@ from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import cubic, largest
 from avalanche_isolation.subnets.active.trial import Trial
 
-# Parts of the time before the masks are fixed.
+# These constants were chosen on validation data, by the protocols plus-ablations and
+# plus-long-ablations. The first two are parts of the time before the masks are fixed.
 _PRUNES_FROM, _PRUNES_UNTIL = 0.125, 0.8
 _INTERVAL = 8  # Steps between two choices of the mask.
+# In a stream of unknown length, task i leaves room for 1.5 + i / 4 more.
+_TO_COME, _MORE_WITH_EACH = 1.5, 0.25
+_MOST_SHARES = 2  # No layer gives up more than so many times the task's share.
 
 
 def spread(free: Mapping[str, int], total: float, most: float) -> dict[str, int]:
@@ -33,15 +38,15 @@ def spread(free: Mapping[str, int], total: float, most: float) -> dict[str, int]
 
 
 class _PruningGate(Gate):
+    stored_attributes: ClassVar = {"targets": "targets", "steps": "steps"}
+
     def __init__(self, policy: GradualPruning, trial: Trial):
         super().__init__()
         self.policy, self.room = policy, trial.room
         self.share = policy._share(trial.subnetwork)
         self.tiny = policy._tiny(trial, self.share * self.room)
-        others = self.tiny.others(trial.layers)
-        self.free = {
-            name: int(layer.keep.count_nonzero()) for name, layer in others.items()
-        }
+        pruned = self.tiny.others(trial.layers).items()
+        self.free = {name: int(layer.keep.count_nonzero()) for name, layer in pruned}
         self.targets = self._plan(self.share)
         self.steps = 0
 
@@ -56,7 +61,7 @@ class _PruningGate(Gate):
         """How many free weights each layer keeps in the end."""
         # The tiny layers must not take a task's whole allowance.
         total = max(share * self.room - self.tiny.size, self.tiny.size)
-        return self.policy._spread(self.free, total, min(2 * share, 1))
+        return self.policy._spread(self.free, total, min(_MOST_SHARES * share, 1))
 
     def _prune(self, layers: Mapping[str, Layer], progress: float) -> None:
         for name, target in self.targets.items():
@@ -102,7 +107,7 @@ class GradualPruning(AllocationPolicy, stored_name="GradualPruning"):
 
     def _share(self, index: int) -> float:
         """The share of the free weights that the task with this index gets."""
-        to_come = 1.5 + index / 4
+        to_come = _TO_COME + index * _MORE_WITH_EACH
         if self.expected_tasks is not None and index < self.expected_tasks:
             to_come = self.expected_tasks - index - 1
         return 1 / (1 + to_come)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from torch import Tensor
-
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.trial import Trial
 
-_MOST = 0.04  # Of the shared weights, for all tiny layers together.
+_MOST_PRIVATE = 0.04  # Of the shared weights, for all tiny layers together.
 
 
 class PrivateLayers:
@@ -24,7 +22,7 @@ class PrivateLayers:
 
     def __init__(self, trial: Trial, allowance: float):
         sizes = {name: layer.values.numel() for name, layer in trial.layers.items()}
-        most = min(_MOST * sum(sizes.values()), allowance / 2)
+        most = min(_MOST_PRIVATE * sum(sizes.values()), allowance / 2)
         self.names: list[str] = []
         self.size = 0
         for name in sorted(sizes, key=sizes.__getitem__):
@@ -32,9 +30,7 @@ class PrivateLayers:
                 self.names.append(name)
                 self.size += sizes[name]
         previous = trial.previous_weights() if self.names else {}
-        self._starts: dict[str, Tensor] = {
-            name: previous[name] for name in self.names if name in previous
-        }
+        self._starts = {name: w for name, w in previous.items() if name in self.names}
 
     def start(self, layers: Mapping[str, Layer]) -> None:
         """Make private those that other tasks have a part in."""

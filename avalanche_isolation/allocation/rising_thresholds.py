@@ -7,15 +7,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from avalanche_isolation.allocation.thresholds import Thresholds
+from avalanche_isolation.allocation.thresholds import AUTO_ALPHA, Thresholds
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.trial import Trial
 
 _LEAST_KEPT = 0.01  # A layer with no more than this share left resets its threshold.
+_MOMENTUM = 0.9  # Of the thresholds' SGD, where the user has another optimizer.
 
 
-class RisingGate(Gate):
+class _RisingGate(Gate):
     r"""Overwrites free weights with :math:`|W| \le t` by 0, but lets them train on."""
 
     lr_factor = 1.0
@@ -31,7 +32,7 @@ class RisingGate(Gate):
         self.optimizer = trial.make_optimizer([self.thresholds])
         if not isinstance(self.optimizer, torch.optim.SGD):
             self.optimizer = torch.optim.SGD(
-                [self.thresholds], trial.lr, momentum=0.9, nesterov=True
+                [self.thresholds], trial.lr, momentum=_MOMENTUM, nesterov=True
             )
         # How many free weights a layer must keep, beside its frozen ones.
         self._least = {
@@ -96,5 +97,4 @@ class RisingThresholds(Thresholds, stored_name="RisingThresholds"):
     """
 
     def gate(self, trial: Trial) -> Gate:
-        auto = 10 / (trial.samples * trial.epochs)
-        return RisingGate(trial, auto if self.alpha == "auto" else self.alpha)
+        return _RisingGate(trial, self._alpha(trial, AUTO_ALPHA))

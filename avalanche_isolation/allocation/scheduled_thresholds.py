@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,16 +17,19 @@ from avalanche_isolation.subnets.active.trial import Trial
 
 _INTERVAL = 8  # Steps between two pushes.
 _REACHED_AT = 0.7  # The part of the time after which the goal is the domain's share.
+# Domain i takes 1 / (i + 3) of the room, so 2 / (n + 2) is left after n.
+_FIRST_DIVISOR = 3
 
 
 class _ScheduledGate(ThresholdGate):
     """Thresholds on all but the tiny layers, pushed by a loss or towards a goal."""
 
+    stored_attributes: ClassVar = {"scales": "scales", "steps": "steps"}
+
     def __init__(self, trial: Trial, alpha: float | None):
         super().__init__(trial, alpha or 0.0)
-        self.steers = alpha is None
-        # Domain i takes 1 / (i + 3) of the room, so 2 / (n + 2) is left after n.
-        self.share = 1 / (trial.subnetwork + 3)
+        self.has_goal = alpha is None
+        self.share = 1 / (trial.subnetwork + _FIRST_DIVISOR)
         self.tiny = PrivateLayers(trial, self.share * trial.room)
         self.scales = {
             name: float(layer.parameter.detach()[layer.free].abs().mean()) or 1.0
@@ -46,7 +50,7 @@ class _ScheduledGate(ThresholdGate):
 
     def _push(self, layers: Mapping[str, Layer], progress: float) -> None:
         """Move all thresholds alike, each at its layer's scale, to meet the goal."""
-        if not (self.steers and self.scales):
+        if not (self.has_goal and self.scales):
             return
         margins = [
             ((layers[name].parameter.abs() - self.thresholds[name]) / scale).flatten()

@@ -1,4 +1,4 @@
-"""Policies that try pruning rates on copies of the base and take the best."""
+"""Policies that try pruning rates on copies of the task and take the best."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.records import Probe
 
-_PROBE_EPOCHS = 0.25
-_HALVINGS = 6
+_PROBE_EPOCHS = 0.25  # A pruned copy retrains for so long before it is scored.
+_HALVINGS = 6  # They find a rate to within 1/64.
 
 
 def search_problems(
@@ -59,11 +59,11 @@ class _Search(AllocationPolicy):
                 probe.fit(_PROBE_EPOCHS)
                 return probe.score()
 
-        base = trial.score()
-        weights = {"alpha": self.alpha, "beta": self.beta, "min_rate": trial.min_rate}
-        env = PruningEnv(evaluate, base, describe(trial), **weights)
+        unpruned = trial.score()
+        options = {"alpha": self.alpha, "beta": self.beta, "min_rate": trial.min_rate}
+        env = PruningEnv(evaluate, unpruned, describe(trial), **options)
         self._explore(env)
-        trial.record.base_accuracy = base
+        trial.record.base_accuracy = unpruned
         trial.record.probes += env.probes
         good = [
             p for p in env.probes if env.retention(p.accuracy) >= self.min_retention
@@ -83,8 +83,8 @@ class _Search(AllocationPolicy):
 class A2CSearch(_Search, stored_name="A2CSearch"):
     r"""GRAPA's allocation: an A2C agent, kept from task to task, proposes rates.
 
-    The best-rewarded step that keeps ``min_retention`` of the base's held-out accuracy
-    wins. If none does, the most accurate one is taken, with a warning.
+    The best-rewarded step that keeps ``min_retention`` of the unpruned held-out
+    accuracy wins. If none does, the most accurate one is taken, with a warning.
 
     :param alpha: The exponent of the retained accuracy in the reward.
     :param beta: The exponent of the rate in the reward.

@@ -8,14 +8,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from avalanche_isolation._errors import Problem, check_number, raise_any
+from avalanche_isolation._errors import check_number, refusal
 from avalanche_isolation.allocation.base import AllocationPolicy, FromZero
 from avalanche_isolation.subnets.active.gates import Gate
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.trial import Trial
 
+#: ``alpha="auto"`` is this, divided by the experience's samples times its epochs.
+AUTO_ALPHA = 10
+# Adam and its kin move a threshold as fast as the weights that it should let grow. So
+# under them thresholds learn more slowly, and ``"auto"`` pushes harder.
+_ADAPTIVE_LR_FACTOR, _ADAPTIVE_AUTO_ALPHA = 0.1, 60
 
-class _Step(torch.autograd.Function):
+
+class _UnitStep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
@@ -33,31 +39,27 @@ def step(x: Tensor) -> Tensor:
 
     That is ``2 - 4|x|`` up to ``|x| = 0.4``, then 0.4 up to ``|x| = 1``, and 0 beyond.
     """
-    return _Step.apply(x)
+    return _UnitStep.apply(x)
 
 
-def check_alpha(alpha: object) -> list[Problem]:
-    """Check the weight of the sparsity loss."""
-    if alpha == "auto" or not check_number("alpha", alpha, "[0, inf)"):
-        return []
-    remedy = 'give "auto" or a number of at least 0'
-    return [Problem("alpha", f"{alpha!r} is out of range", remedy)]
-
-
-class ThresholdGate(Gate):
+class ThresholdGate(FromZero):
     r"""Keeps a free weight while :math:`|W| \ge t`; adds :math:`\alpha \sum e^{-t}`."""
 
     lr_factor = 1.0
 
-    def __init__(self, trial: Trial, alpha: float):
+    def __init__(self, trial: Trial, alpha: float = 0.0):
         super().__init__()
-        self.alpha = alpha
+        self.alpha, self.first = alpha, not trial.subnetwork
         self.thresholds = {
             name: nn.Parameter(w.new_zeros(len(w), *[1] * (w.dim() - 1)))
             for name, w in ((n, layer.values) for n, layer in trial.layers.items())
         }
         self.registered = nn.ParameterList(self.thresholds.values())
         self.optimizer = trial.make_optimizer(self.thresholds.values())
+
+    def start(self, layers: Mapping[str, Layer]) -> None:
+        if not self.first:
+            super().start(layers)
 
     def mask(self, layer: Layer) -> Tensor:
         """The layer's mask as numbers."""
@@ -80,10 +82,6 @@ class ThresholdGate(Gate):
             layer.set_keep(layer.keep & (self.mask(layer) > 0))
 
 
-class _Later(ThresholdGate, FromZero):
-    """The gate of every dataset after the first."""
-
-
 class Thresholds(AllocationPolicy, stored_name="Thresholds"):
     """Learns a threshold for each output row while the task trains, as AdaptCL does.
 
@@ -101,13 +99,20 @@ class Thresholds(AllocationPolicy, stored_name="Thresholds"):
     retraining = 0.0
 
     def __init__(self, alpha: float | Literal["auto"] = "auto"):
-        raise_any(check_alpha(alpha))
+        if alpha != "auto" and check_number("alpha", alpha, "[0, inf)"):
+            remedy = 'give "auto" or a number of at least 0'
+            raise refusal("alpha", f"{alpha!r} is out of range", remedy)
         self.alpha = alpha
 
+    def _alpha(self, trial: Trial, auto: float) -> float:
+        samples = trial.samples * trial.epochs
+        return auto / samples if self.alpha == "auto" else self.alpha
+
     def gate(self, trial: Trial) -> Gate:
-        gate = (_Later if trial.subnetwork else ThresholdGate)(trial, 0.0)
+        gate = ThresholdGate(trial)
         adaptive = not isinstance(gate.optimizer, torch.optim.SGD)
-        auto = (60 if adaptive else 10) / (trial.samples * trial.epochs)
-        gate.alpha = auto if self.alpha == "auto" else self.alpha
-        gate.lr_factor = 0.1 if adaptive else 1.0
+        gate.alpha = self._alpha(
+            trial, _ADAPTIVE_AUTO_ALPHA if adaptive else AUTO_ALPHA
+        )
+        gate.lr_factor = _ADAPTIVE_LR_FACTOR if adaptive else 1.0
         return gate

@@ -20,16 +20,16 @@ from avalanche_isolation.subnets.active.trial import Trial
 class _ScoreGate(Gate):
     lr_factor = 1.0
 
-    def __init__(self, trial: Trial, scores: Mapping[str, Tensor], rate: float):
+    def __init__(self, trial: Trial, scores: Mapping[str, Tensor], unused: float):
         super().__init__()
-        self.rate = rate
+        self.unused = unused
         self.scores = {name: nn.Parameter(score) for name, score in scores.items()}
         self.registered = nn.ParameterList(self.scores.values())
         self.optimizer = trial.make_optimizer(self.scores.values())
 
     def _winners(self, name: str) -> Tensor:
         scores = self.scores[name]
-        return largest(scores.abs(), math.ceil(scores.numel() * (1 - self.rate)))
+        return largest(scores.abs(), math.ceil(scores.numel() * (1 - self.unused)))
 
     def forward(
         self, layer: Layer, reused: Tensor, keep: Tensor
@@ -67,7 +67,7 @@ class WinningScores(AllocationPolicy, stored_name="WinningScores"):
             scores[name] = torch.empty_like(layer.values)
             if name in self._scores:
                 scores[name].copy_(self._scores[name])
-            else:
+            else:  # As nn.Linear draws its weights.
                 nn.init.kaiming_uniform_(scores[name], a=math.sqrt(5))
         self._scores = scores  # The gate trains these very tensors.
         return _ScoreGate(trial, scores, self.rate)

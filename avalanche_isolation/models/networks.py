@@ -77,8 +77,6 @@ class LeNet5(nn.Module):
     :param pooling: ``"max"``, or ``"average"`` as in AdaptCL's released code.
     """
 
-    pooling = "max"  # For networks that were pickled before this was an option.
-
     def __init__(
         self,
         *,

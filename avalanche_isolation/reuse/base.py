@@ -1,4 +1,4 @@
-"""The reuse policy, and those that need no evidence."""
+"""The reuse policy, and those that decide without data."""
 
 from __future__ import annotations
 

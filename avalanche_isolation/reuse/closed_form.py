@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,9 +14,12 @@ from torch.nn import functional as F
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.subnets.precision import full_precision
 
-_PENALTIES = [10 ** (power / 2) for power in range(-6, 5)]  # Of the mean eigenvalue.
+# The candidates: ridge penalties from 0.001 to 100 times the mean eigenvalue, and
+# factors from 1 to 128 that turn a fit of zeros and ones into logits.
+_PENALTIES = [10 ** (power / 2) for power in range(-6, 5)]
 _SCALES = [2 ** (power / 2) for power in range(15)]
-_JUDGED = 1024  # Samples on which penalties and scales are compared.
+_JUDGED = 1024  # Samples on which the candidates are compared.
+_ROUNDING = 1e-3  # Half precision may change a weight by this share of the largest.
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def _goals(
 def _half_if_possible(weight: Tensor) -> Tensor:
     """Round to half precision, so that the head is stored in half the bytes."""
     rounded = weight.half().double()
-    close = (rounded - weight).abs().max() <= 1e-3 * weight.abs().max()
+    close = (rounded - weight).abs().max() <= _ROUNDING * weight.abs().max()
     return rounded if close else weight
 
 
@@ -108,7 +111,12 @@ def fit_head(
         return (goals[:_JUDGED] - residual / (1 - leverage)[:, None]).float()
 
     own = y[:_JUDGED] if objective.classes(y) is None else goals[:_JUDGED].argmax(1)
-    loss = _loss_of(objective, own)
+    criterion, columns = objective.criterion(), tuple(range(len(outputs)))
+
+    def loss(output: Tensor) -> float:
+        value = float(objective.loss(criterion, output, own, columns))
+        return value if math.isfinite(value) else math.inf
+
     guesses = {penalty: left_out(penalty) for penalty in _PENALTIES}
     penalty, scale = min(
         itertools.product(_PENALTIES, scales),
@@ -120,14 +128,3 @@ def fit_head(
     weight[list(outputs)], bias[list(outputs)] = rows, scale * mean - rows @ centre
     score = float(objective.score(guesses[penalty] * scale, own))
     return HeadFit(weight.float(), bias.float(), 1 - score)
-
-
-def _loss_of(objective: Objective, y: Tensor) -> Callable[[Tensor], float]:
-    criterion = objective.criterion()
-
-    def loss(output: Tensor) -> float:
-        columns = tuple(range(output.shape[1]))
-        value = float(objective.loss(criterion, output, y, columns))
-        return value if math.isfinite(value) else math.inf
-
-    return loss

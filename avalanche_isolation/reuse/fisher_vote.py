@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,9 +21,9 @@ from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.batches import select
 
-_SCORE_BATCHES = 30
-_FISHER_SAMPLES = 30
-_LEAST_INFORMATION = 0.01
+_SCORE_BATCHES, _SCORE_LR = 30, 0.1  # How the blocks' keep scores are trained.
+_FISHER_SAMPLES = 30  # For each epoch's estimate of the Fisher information.
+_LEAST_INFORMATION = 0.01  # A weight with more gets a vote.
 
 
 def _block_scores(trial: Trial) -> dict[str, Tensor]:
@@ -34,7 +35,7 @@ def _block_scores(trial: Trial) -> dict[str, Tensor]:
     layers, owners = trial.layers, trial.subnetwork
     device = next(iter(layers.values())).values.device
     logits = torch.zeros(len(layers), owners, 2, device=device, requires_grad=True)
-    optimizer = torch.optim.Adam([logits], lr=0.1)
+    optimizer = torch.optim.Adam([logits], lr=_SCORE_LR)
     for batch in itertools.islice(trial.batches(), _SCORE_BATCHES):
         gradients = trial.gradients([batch])
         sensitivity = torch.stack(
@@ -64,6 +65,12 @@ def _fisher(trial: Trial) -> dict[str, Tensor]:
 
 
 class _FisherGate(Gate):
+    stored_attributes: ClassVar = {
+        "scores": "scores",
+        "votes": "votes",
+        "epochs": "epochs",
+    }
+
     def __init__(self, scores: Mapping[str, Tensor]):
         super().__init__()
         self.scores = scores

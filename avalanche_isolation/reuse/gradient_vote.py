@@ -36,20 +36,17 @@ class GradientVote(ReusePolicy, stored_name="GradientVote"):
         raise_any(check_count("epochs", epochs))
         self.epochs = epochs
         # An entry has one owner, so one tensor a layer holds every task's gradient.
-        self._stored: dict[str, Tensor] = {}
+        self._gradients: dict[str, Tensor] = {}
 
-    def _stored_for(self, layer: Layer) -> Tensor:
-        stored = self._stored.get(layer.name)
-        return (
-            torch.zeros_like(layer.values)
-            if stored is None
-            else stored.to(layer.values)
-        )
+    def _stored_gradient(self, layer: Layer) -> Tensor:
+        stored = self._gradients.get(layer.name)
+        like = layer.values
+        return torch.zeros_like(like) if stored is None else stored.to(like)
 
     def _cosines(self, layer: Layer, gradient: Tensor, owners: int) -> Tensor:
         # At their own scale, the squares of tiny gradients do not underflow.
         old, new = (
-            g.float() / g.abs().max() for g in (self._stored_for(layer), gradient)
+            g.float() / g.abs().max() for g in (self._stored_gradient(layer), gradient)
         )
         dot, old_size, new_size = (
             sum_by_owner(layer, a * b, owners)
@@ -58,7 +55,7 @@ class GradientVote(ReusePolicy, stored_name="GradientVote"):
         return (dot / (old_size.sqrt() * new_size.sqrt())).nan_to_num(0, 0, 0)
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
-        if not self._stored:
+        if not self._gradients:
             warnings.warn(
                 "The older tasks' gradients are not stored, so every vote is no. To go "
                 "on with a saved GRAPA run, use strategy.save and strategy.restore.",
@@ -86,13 +83,13 @@ class GradientVote(ReusePolicy, stored_name="GradientVote"):
 
     def finish(self, trial: Trial) -> None:
         gradients = trial.gradients()
-        self._stored = {
-            name: gradients.pop(name).where(a.keep & a.free, self._stored_for(a))
+        self._gradients = {
+            name: gradients.pop(name).where(a.keep & a.free, self._stored_gradient(a))
             for name, a in trial.layers.items()
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._stored)
+        return dict(self._gradients)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._stored = dict(state)
+        self._gradients = dict(state)

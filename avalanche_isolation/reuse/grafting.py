@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +19,24 @@ from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.weights import Mask, TaskWeights
 
 _FIT_SAMPLES = 16_384  # The closed form reads no more.
-_SOLVED, _EASY = 0.03, 0.1  # Errors of the closed form.
+_SOLVED = 0.03  # At this error of the closed form, a task hides no weight.
+_EASY = 0.1  # At this one, a single epoch without a gain ends training.
 _HARDEST = 800  # A task on which it gets so many samples wrong has the whole budget.
-_SHARE_A_STEP = 1e-2  # Of the budget. Hiding weights faster wrecks the features.
-_RAMP = 0.7  # The part of the run after which the mask has its full size.
+_MOST_GROWTH = 1e-2  # Of the mask in a step. Hiding weights faster wrecks the features.
+_FULL_MASK_AT = 0.7  # The part of the run after which the mask has its full size.
 _MARGIN = 0.03  # A mask must lower the validation loss by this share to be kept.
-_RANKED = 100_000  # About so many scores are sampled to find the threshold.
-_SOFTENINGS = (1.0, 0.8, 0.6, 0.45, 0.33)
-_FITTED_HEAD_RATE, _NEW_HEAD_RATE = 0.01, 0.1  # Of the head's root mean square.
+# Ranking every score in every step is slow, so past a million the threshold comes from
+# every 53rd. Being prime, the stride does not fall on the same columns in every row.
+_RANKS_ALL_UP_TO, _RANKING_STRIDE = 1_000_000, 53
+# Validation also tries these multiples of the outputs, for a head that is too sure.
+_OUTPUT_SCALES = (1.0, 0.8, 0.6, 0.45, 0.33)
+_FITTED_HEAD_LR, _NEW_HEAD_LR = 0.01, 0.1  # Of the head's root mean square.
+_LEAST_BATCH_WEIGHT = 0.1  # Of the newest batch, in the means of squared gradients.
+_DAMPING = 0.01  # Of the layer's mean, so that an idle row or column is not magnified.
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
-class _Evidence:
+class _RowColumnScaler:
     """Normalises one layer's gradients by row and by column, as Adafactor does.
 
     Without that, a few very sensitive channels lose all their weights. Normalising each
@@ -40,21 +47,21 @@ class _Evidence:
         self.rows: Tensor | None = None
         self.columns: Tensor | None = None
 
-    def add(self, scores: Tensor, rate: float, weight: float) -> None:
+    def ascend(self, scores: Tensor, lr: float, batch_weight: float) -> None:
+        """Add the normalised gradient of ``scores`` to them."""
         assert scores.grad is not None
         gradient = scores.grad.view(len(scores), -1)
-        rows, columns = self._means(gradient)
-        self.rows = rows if self.rows is None else self.rows.lerp_(rows, weight)
-        self.columns = (
-            columns if self.columns is None else self.columns.lerp_(columns, weight)
-        )
-        mean = self.rows.mean() + 1e-30
-        gradient.mul_((self.rows + 0.01 * mean).rsqrt())
-        by_column = (self.columns / mean + 0.01).rsqrt()
-        scores.view_as(gradient).addcmul_(gradient, by_column, value=rate)
+        rows, columns = self._mean_squares(gradient)
+        if self.rows is not None and self.columns is not None:
+            rows = self.rows.lerp_(rows, batch_weight)
+            columns = self.columns.lerp_(columns, batch_weight)
+        self.rows, self.columns, mean = rows, columns, rows.mean() + 1e-30
+        gradient.mul_((rows + _DAMPING * mean).rsqrt())
+        by_column = (columns / mean + _DAMPING).rsqrt()
+        scores.view_as(gradient).addcmul_(gradient, by_column, value=lr)
 
     @staticmethod
-    def _means(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def _mean_squares(gradient: Tensor) -> tuple[Tensor, Tensor]:
         squares = gradient.square()
         return squares.mean(1, keepdim=True), squares.mean(0, keepdim=True)
 
@@ -63,41 +70,50 @@ class _GraftGate(Gate):
     """Trains the scores and the head, and keeps the epoch that validates best.
 
     :ivar share: The share of the weights that the task may hide.
+    :ivar growth: The part of that share by which the mask grows in a step.
     :ivar patience: The epochs without a gain that end training. ``None`` keeps all.
     """
 
     threshold: Tensor
+    # An online task has no validation, so it has no best epoch to store.
+    stored_attributes: ClassVar = {
+        "share": "share",
+        "pace": "growth",
+        "rate": "head_lr",
+        "steps": "steps",
+    }
 
     def __init__(
         self, trial: Trial, fit: HeadFit | None, share: float, patience: int | None
     ):
         super().__init__()
         self.share, self.patience = share, patience
-        self.pace = 1 / min(_RAMP * trial.steps * trial.epochs, 1 / _SHARE_A_STEP)
+        ramp = _FULL_MASK_AT * trial.steps * trial.epochs
+        self.growth = 1 / min(ramp, 1 / _MOST_GROWTH)
         weights = {
             name: layer.values
             for name, layer in trial.layers.items()
             if share and not issubclass(layer.kind, _EMBEDDINGS)
         }
-        self.types = {name: weight.dtype for name, weight in weights.items()}
+        self.dtypes = {name: weight.dtype for name, weight in weights.items()}
         self.scores = nn.ParameterList(
             torch.zeros(w.shape, device=w.device) for w in weights.values()
         )
         self.done = fit is not None and not weights
-        self.evidence = [_Evidence() for _ in weights]
+        self.scalers = [_RowColumnScaler() for _ in weights]
         self.head = trial.head_parameters
         self.register_buffer("threshold", self.head[0].new_zeros(()).float())
         size = self.head[0].detach().float().square().mean().sqrt()
-        self.rate = float(size) * (_FITTED_HEAD_RATE if fit else _NEW_HEAD_RATE)
-        self.optimizer = torch.optim.Adam(self.head, self.rate)
-        self.softenings = _SOFTENINGS if trial.head is not None else (1.0,)
+        self.head_lr = float(size) * (_FITTED_HEAD_LR if fit else _NEW_HEAD_LR)
+        self.optimizer = torch.optim.Adam(self.head, self.head_lr)
+        self.scales = _OUTPUT_SCALES if trial.head is not None else (1.0,)
         self.steps = self.waited = 0
         self.best_loss = self.to_beat = math.inf
         self.best_bits: dict[str, Tensor] = {}
         self.best_head = [p.detach().clone() for p in self.head]
 
     def _bits(self, name: str, scores: Tensor) -> Tensor:
-        out = torch.empty_like(scores, dtype=self.types[name])
+        out = torch.empty_like(scores, dtype=self.dtypes[name])
         return torch.le(scores.detach(), self.threshold, out=out)
 
     def task_weights(self) -> Mapping[str, TaskWeights]:
@@ -105,48 +121,48 @@ class _GraftGate(Gate):
             return {name: Mask(bits) for name, bits in self.best_bits.items()}
         return {
             name: Mask(straight_through(self._bits(name, scores), scores))
-            for name, scores in zip(self.types, self.scores, strict=True)
+            for name, scores in zip(self.dtypes, self.scores, strict=True)
         }
 
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
         assert self.optimizer is not None
         # An epoch's last batch may hold a few samples, whose gradient is mostly noise.
-        rate = (1 - step.progress * self.steps / (self.steps + 1)) * step.fullness
-        weight = max(0.1, 1 / (self.steps + 1)) * step.fullness
-        self.optimizer.param_groups[0]["lr"] = self.rate * rate
+        lr = (1 - step.progress * self.steps / (self.steps + 1)) * step.fullness
+        batch_weight = max(_LEAST_BATCH_WEIGHT, 1 / (self.steps + 1)) * step.fullness
+        self.optimizer.param_groups[0]["lr"] = self.head_lr * lr
         super().step(layers, step)  # It leaves the user's optimizer no gradient.
-        graded = [
-            pair
-            for pair in zip(self.scores, self.evidence, strict=True)
-            if pair[0].grad is not None
-        ]
-        for scores, evidence in graded:
-            evidence.add(scores, rate, weight)
-        self.zero_grad()
         self.steps += 1
-        if graded:
-            stride = 53 if sum(s.numel() for s in self.scores) > 10 * _RANKED else 1
-            sample = torch.cat([scores.view(-1)[::stride] for scores in self.scores])
-            hidden = len(sample) * self.share * min(self.steps * self.pace, 1)
-            self.threshold.copy_(kth_largest(sample, int(hidden) + 1).clamp(min=0))
+        if any(scores.grad is not None for scores in self.scores):
+            for scores, scaler in zip(self.scores, self.scalers, strict=True):
+                if scores.grad is not None:
+                    scaler.ascend(scores, lr, batch_weight)
+            self.zero_grad()
+            self._move_threshold()
 
-    def judge(self, loss: float, softening: float) -> None:
-        """Keep the present state if ``loss`` is the lowest so far."""
+    def _move_threshold(self) -> None:
+        many = sum(scores.numel() for scores in self.scores) > _RANKS_ALL_UP_TO
+        stride = _RANKING_STRIDE if many else 1
+        sample = torch.cat([scores.view(-1)[::stride] for scores in self.scores])
+        hidden = len(sample) * self.share * min(self.steps * self.growth, 1)
+        self.threshold.copy_(kth_largest(sample, int(hidden) + 1).clamp(min=0))
+
+    def keep_if_best(self, losses: Sequence[float]) -> None:
+        """Keep the present state if a loss at one of ``scales`` is the lowest yet."""
+        loss, scale = min(zip(losses, self.scales, strict=True))
         self.waited = 0 if loss < self.to_beat else self.waited + 1
         if self.steps or self.patience == 1:  # A hard task may get worse before better.
             self.to_beat = min(loss, self.to_beat)
         if loss < self.best_loss:
             self.best_loss = loss
-            self.best_head = [softening * p.detach() for p in self.head]
-            pairs = zip(self.types, self.scores, strict=True) if self.steps else ()
+            self.best_head = [scale * p.detach() for p in self.head]
+            pairs = zip(self.dtypes, self.scores, strict=True) if self.steps else ()
             seen = {name: scores.detach() <= self.threshold for name, scores in pairs}
             self.best_bits = {name: b for name, b in seen.items() if not b.all()}
         self.done |= self.waited == self.patience
 
     def end_epoch(self, layers: Mapping[str, Layer], trial: Trial) -> None:
         if self.patience:
-            losses = trial.losses(self.softenings)
-            self.judge(*min(zip(losses, self.softenings, strict=True)))
+            self.keep_if_best(trial.losses(self.scales))
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
         if self.patience and self.best_loss < math.inf:
@@ -170,7 +186,8 @@ class Grafting(ReuseAll, stored_name="Grafting"):
     def __init__(self, budget: float = 0.015):
         raise_any(check_number("budget", budget, "[0, 0.5]"))
         self.budget = budget
-        self._base: tuple[Tensor, Tensor] | None = None  # The base's features.
+        # What the head gets from the unmasked base, and the targets.
+        self._unmasked: tuple[Tensor, Tensor] | None = None
 
     def _fit(self, trial: Trial, features: Tensor, y: Tensor) -> HeadFit | None:
         assert trial.head is not None
@@ -184,9 +201,8 @@ class Grafting(ReuseAll, stored_name="Grafting"):
         if error <= _SOLVED:
             return 0.0
         need = math.sqrt(error * trial.samples / _HARDEST)
-        return self.budget * min(
-            need, _SHARE_A_STEP * _RAMP * trial.steps * trial.epochs, 1
-        )
+        reachable = _MOST_GROWTH * _FULL_MASK_AT * trial.steps * trial.epochs
+        return self.budget * min(need, reachable, 1)
 
     def _patience(self, error: float) -> int | None:
         """The epochs without a better validation loss after which training ends."""
@@ -196,7 +212,7 @@ class Grafting(ReuseAll, stored_name="Grafting"):
         if not trial.head_parameters:
             reason = "its head is frozen, or tied to another layer"
             raise refusal("model", reason, "give it a trainable head of its own")
-        fit, self._base = None, None
+        fit, self._unmasked = None, None
         if trial.streaming:  # Its first samples say too little to stop or validate by.
             if trial.head is not None:
                 fit = self._fit(trial, *trial.head_inputs())
@@ -204,24 +220,26 @@ class Grafting(ReuseAll, stored_name="Grafting"):
             return _GraftGate(trial, fit, self._share(trial, error), None)
         if trial.head is not None:
             rest, held = (trial.head_inputs(_FIT_SAMPLES, h) for h in (False, True))
-            self._base = torch.cat([held[0], rest[0]]), torch.cat([held[1], rest[1]])
+            self._unmasked = (
+                torch.cat([held[0], rest[0]]),
+                torch.cat([held[1], rest[1]]),
+            )
             fit = self._fit(trial, *rest)
         error = fit.error if fit else 1.0
         gate = _GraftGate(trial, fit, self._share(trial, error), self._patience(error))
         if fit and trial.head is not None:
             output = trial.head(held[0]).detach()
-            losses = [trial.loss(output * s, held[1]) for s in gate.softenings]
-            gate.judge(*min(zip(losses, gate.softenings, strict=True)))
+            gate.keep_if_best([trial.loss(output * s, held[1]) for s in gate.scales])
             gate.best_loss -= _MARGIN * abs(gate.best_loss)
         return gate
 
     def finish(self, trial: Trial) -> None:
         """Fit the head again, now also on the samples that were held out."""
-        base, self._base = self._base, None
+        unmasked, self._unmasked = self._unmasked, None
         if trial.head is None:
             return
-        if base and not any(layer.changes for layer in trial.layers.values()):
-            self._fit(trial, *base)
+        if unmasked and not any(layer.changes for layer in trial.layers.values()):
+            self._fit(trial, *unmasked)
         elif trial.has_usual_criterion:
             features, y = trial.head_inputs(_FIT_SAMPLES)
             fit = fit_head(trial.head, features, y, trial.objective, trial.classes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,21 +15,24 @@ from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.precision import full_precision
 from avalanche_isolation.subnets.weights import Factors
 
-_RANK = 7
-_WIDTH = 32
-_SPARSITY = 1e-3
+_RANK = 7  # Of a layer's gate, and so the number of its tokens.
+_WIDTH, _ATTENTION_HEADS, _LR = 32, 4, 3e-3  # Of the transformer.
+_SPARSITY = 1e-3  # The weight of the penalty on the mean gate.
+_DECODER_GAIN = 0.3  # It keeps the first factors close to the offset below.
 _OPEN = 1.5  # Gates start near sigmoid(1.5 ** 2), which is 0.9.
 
 
 class _Hypernetwork(Gate):
     """A transformer over one token for each layer and rank, decoded into factors."""
 
+    stored_attributes: ClassVar = {}
+
     def __init__(self, layers: Mapping[str, Layer]):
         super().__init__()
         self.rows = {name: len(layer.values) for name, layer in layers.items()}
         self.tokens = nn.Parameter(torch.randn(1, len(layers) * _RANK, _WIDTH))
         self.encoder = nn.TransformerEncoderLayer(
-            _WIDTH, 4, 2 * _WIDTH, dropout=0.0, batch_first=True
+            _WIDTH, _ATTENTION_HEADS, 2 * _WIDTH, dropout=0.0, batch_first=True
         )
         self.decoders = nn.ModuleList(
             nn.Linear(_WIDTH, len(a.values) + a.values[0].numel(), bias=False)
@@ -36,7 +40,7 @@ class _Hypernetwork(Gate):
         )
         self.register_buffer("offset", torch.eye(_RANK, 1) * _OPEN)
         self.to(next(iter(layers.values())).values.flatten())
-        self.optimizer = torch.optim.Adam(self.parameters(), lr=3e-3)
+        self.optimizer = torch.optim.Adam(self.parameters(), lr=_LR)
 
     def task_weights(self) -> dict[str, Factors]:
         factors = {}
@@ -45,7 +49,7 @@ class _Hypernetwork(Gate):
             for (name, rows), code, decoder in zip(
                 self.rows.items(), codes, self.decoders, strict=True
             ):
-                both = 0.3 * decoder(code) + self.get_buffer("offset")
+                both = _DECODER_GAIN * decoder(code) + self.get_buffer("offset")
                 factors[name] = Factors(both[:, :rows].T, both[:, rows:])
         return factors
 

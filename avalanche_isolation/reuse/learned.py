@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,21 +18,23 @@ from avalanche_isolation.subnets.active.trial import Trial
 # of the number of steps, so that noise moves them equally far in a run of any length.
 _SPEED = 1.7
 # Many bits that flip at once, before the head has learned anything, kill hidden units.
-_WARM_UP = 0.2
-_NEVER = -1e30
+_WARM_UP = 0.2  # So the learning rate rises over this part of the run.
+_NEVER = -1e30  # A score that cannot turn positive.
 
 
 class _BitGate(Gate):
+    stored_attributes: ClassVar = {"peak": "peak_lr"}
+
     def __init__(self, starts: Mapping[str, Tensor], steps: int):
         super().__init__()
         self.scores = {name: nn.Parameter(start) for name, start in starts.items()}
         self.registered = nn.ParameterList(self.scores.values())
-        self.peak = _SPEED / math.sqrt(steps)
+        self.peak_lr = _SPEED / math.sqrt(steps)
         # A score's gradient carries its weight as a factor, so it can be tiny.
         self.optimizer = torch.optim.Adam(self.registered, eps=1e-12, fused=True)
 
     def start(self, layers: Mapping[str, Layer]) -> None:
-        # Scores that can never turn positive do the masking, which saves a dense copy.
+        # The scores hide what is not reused, which saves a dense copy of the rest.
         for name, scores in self.scores.items():
             scores.masked_fill_(~layers[name].reuse, _NEVER)
             layers[name].reused = layers[name].values
@@ -47,8 +50,8 @@ class _BitGate(Gate):
 
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
         assert self.optimizer is not None
-        shape = min(step.progress / _WARM_UP, 1) * (1 - step.progress)
-        self.optimizer.param_groups[0]["lr"] = self.peak * shape
+        schedule = min(step.progress / _WARM_UP, 1) * (1 - step.progress)
+        self.optimizer.param_groups[0]["lr"] = self.peak_lr * schedule
         super().step(layers, step)
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
@@ -67,13 +70,10 @@ class LearnedReuse(ReuseAll, stored_name="LearnedReuse"):
         online stream has to answer from its first batches, so it always starts warm.
     """
 
-    warm_start = True  # For subclasses with a constructor of their own.
-
     def __init__(self, *, warm_start: bool = True):
         self.warm_start = warm_start
 
-    def _start(self, trial: Trial) -> Mapping[str, Tensor]:
-        """Which weights are visible at first."""
+    def _first_visible(self, trial: Trial) -> Mapping[str, Tensor]:
         if self.warm_start or trial.streaming:
             return {name: w != 0 for name, w in trial.previous_weights().items()}
         return {n: torch.rand_like(a.values) < 0.5 for n, a in trial.layers.items()}
@@ -82,7 +82,7 @@ class LearnedReuse(ReuseAll, stored_name="LearnedReuse"):
         names = [name for name, layer in trial.layers.items() if layer.reuses]
         if not names:
             return None
-        visible = self._start(trial)
+        visible = self._first_visible(trial)
         starts = {
             name: torch.rand_like(visible[name], dtype=torch.float32)
             * (2 * visible[name] - 1)

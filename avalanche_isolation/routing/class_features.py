@@ -8,12 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from avalanche_isolation.routing.features import Features, InputKind
+from avalanche_isolation.routing.features import Features, InputKind, token_counts
 from avalanche_isolation.routing.patches import PatchFeatures
 from avalanche_isolation.subnets.batches import Inputs
 
-_BINS_A_UNIT = 16
-_WINDOW, _BANDS = 256, 32
+_BINS_A_UNIT = 16  # Bins of token ids, for each unit of the router's size.
+_WINDOW, _BANDS = 256, 32  # A signal's spectrum: the steps in a window, and the bands.
+_FREQUENCIES = (
+    -1.8,
+    -0.02,
+)  # The bands' range, in powers of ten of the highest possible.
+_RADIANS = 6  # A band's Gaussian envelope has this spread, so about one period.
+_SPECTRUM_SCALE = 0.1  # Multiplies the log energies.
 
 
 class _Words(nn.Module):
@@ -24,10 +30,7 @@ class _Words(nn.Module):
         self.bins, self.padding = bins, padding
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        tokens = x.long().unsqueeze(1).flatten(1)
-        real = (tokens != self.padding if mask is None else mask != 0).float()
-        places = (tokens + tokens // self.bins * 97) % self.bins
-        counts = (0 * real[:, :1]).repeat(1, self.bins).scatter_add(1, places, real)
+        counts = token_counts(x, mask, self.padding, self.bins, step=1)
         return F.normalize(counts.sqrt())
 
 
@@ -39,17 +42,19 @@ class _Spectrum(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         time = torch.arange(_WINDOW) - (_WINDOW - 1) / 2
-        paces = math.pi * torch.logspace(-1.8, -0.02, _BANDS)[:, None]
-        envelopes = (-0.5 * (time * paces / 6).square()).exp()
+        speeds = math.pi * torch.logspace(*_FREQUENCIES, _BANDS)[:, None]
+        envelopes = (-0.5 * (time * speeds / _RADIANS).square()).exp()
         envelopes = F.normalize(envelopes * torch.hann_window(_WINDOW, False), p=1.0)
-        waves = [envelopes * (time * paces).cos(), envelopes * (time * paces).sin()]
+        waves = [envelopes * (time * speeds).cos(), envelopes * (time * speeds).sin()]
         self.register_buffer("waves", torch.cat(waves)[:, None])
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float().unsqueeze(1).flatten(1, -2).mean(1, keepdim=True)
         bands = F.conv1d(x, self.waves, stride=_WINDOW // 8, padding=_WINDOW // 2)
         energy = (bands.square().unflatten(1, (2, -1)).sum(1) + 1e-8).log()
-        return 0.1 * torch.cat([energy.mean(2), energy.std(2, correction=0)], 1)
+        return _SPECTRUM_SCALE * torch.cat(
+            [energy.mean(2), energy.std(2, correction=0)], 1
+        )
 
 
 class InputFeatures(nn.Module):

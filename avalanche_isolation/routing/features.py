@@ -19,8 +19,12 @@ from torch.nn import functional as F
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs, Key
 
-_FILTERS = 16
-_DIMENSIONS = 256
+_FILTERS = 16  # Random 3x3 filters for an image. Every second one has a mean of 0.
+_GRID = 4  # Their responses are averaged over so many rows and columns of cells.
+_DIMENSIONS = 256  # The most features of a vector, and the bins of token ids.
+_SPANS = 8  # A signal is averaged over so many stretches of time.
+_MOST_CHANNELS = _LEAST_SIDE = 4  # Any other batch of four dimensions is no image.
+_TOKEN_STEP, _LAP_STEP = 40_503, 97  # Odd multipliers, which scatter ids over the bins.
 _FIRST_LAYERS = (nn.Embedding, nn.Conv1d, nn.Linear, nn.RNNBase)
 
 
@@ -61,17 +65,29 @@ class InputKind:
             return cls("sequence" if key is None else "steps", x.shape[2], key, mask)
         return cls("vector", x.shape[1:].numel(), key)
 
+    def to_dict(self) -> dict[str, Any]:
+        """What a route stores."""
+        return {
+            "name": self.name,
+            "size": self.size,
+            "key": self.key,
+            "mask": self.mask,
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> InputKind:
+        """Undo :meth:`to_dict`. Format version 1 has no ``key`` or ``mask``."""
+        return cls(saved["name"], saved["size"], saved.get("key"), saved.get("mask"))
+
     def accepts(self, batch: Inputs) -> bool:
         """Whether a batch is of this kind. Lengths and image sizes may differ."""
         x = batches.main_input(batch)
-        if batches.input_key(batch) != self.key or _is_image(x) != (
-            self.name == "image"
-        ):
+        is_image = self.name == "image"
+        if batches.input_key(batch) != self.key or _is_image(x) != is_image:
             return False
         if self.name in ("words", "tokens"):
-            return not x.is_floating_point() and (
-                self.mask is None or self.mask in batch
-            )
+            has_mask = self.mask is None or self.mask in batch
+            return has_mask and not x.is_floating_point()
         step = x.shape[2] if x.dim() == 3 else None
         sizes = {"image": x.shape[1:2].numel(), "signal": _channels(x)}
         sizes["vector"] = x.shape[1:].numel()
@@ -79,7 +95,11 @@ class InputKind:
 
 
 def _is_image(x: Tensor) -> bool:
-    return x.dim() == 4 and x.shape[1] <= 4 and min(x.shape[2:]) >= 4
+    return (
+        x.dim() == 4
+        and x.shape[1] <= _MOST_CHANNELS
+        and min(x.shape[2:]) >= _LEAST_SIDE
+    )
 
 
 def _channels(x: Tensor) -> int:
@@ -133,8 +153,11 @@ class _ImageFeatures(nn.Module):
         x = x.float()
         tones = self._tones(x)
         x = x.clone(memory_format=torch.channels_last)
-        cells = F.adaptive_avg_pool2d(F.conv2d(x, self.shapes, padding=1).relu_(), 4)
+        cells = F.adaptive_avg_pool2d(
+            F.conv2d(x, self.shapes, padding=1).relu_(), _GRID
+        )
         energy = F.conv2d(x, self.textures, stride=(2, 1)).abs_()
+        # Logarithms of sizes, each with a floor, and halved again for a square.
         texture = [
             0.5 * (cells.mean((2, 3)) + 1e-3).log(),
             0.5 * (energy.mean((2, 3)) + 1e-3).log(),
@@ -170,12 +193,12 @@ class _SignalFeatures(nn.Module):
 
     def __init__(self, size: int):
         super().__init__()
-        self.vector, self.size = _VectorFeatures(9 * size), size
+        self.vector, self.size = _VectorFeatures((_SPANS + 1) * size), size
 
     def forward(self, x: Tensor) -> list[Tensor]:
         x = x.float().flatten(1).unflatten(1, (self.size, -1))
         spread = x.std(2, correction=0, keepdim=True)
-        return self.vector(torch.cat([F.adaptive_avg_pool1d(x, 8), spread], 2))
+        return self.vector(torch.cat([F.adaptive_avg_pool1d(x, _SPANS), spread], 2))
 
 
 class _SequenceFeatures(_SignalFeatures):
@@ -200,6 +223,22 @@ class _StepFeatures(nn.Module):
         return self.vector(torch.cat([mean, spread], 2))
 
 
+def token_counts(
+    x: Tensor,
+    mask: Tensor | None,
+    padding: int | None,
+    bins: int = _DIMENSIONS,
+    step: int = _TOKEN_STEP,
+) -> Tensor:
+    """How often each bin of hashed token ids occurs, without any ``padding``."""
+    tokens = x.long().unsqueeze(1).flatten(1)
+    places = (tokens * step + tokens // bins * _LAP_STEP) % bins
+    real = torch.ones_like(places, dtype=torch.float32)
+    if padding is not None:
+        real = real * (tokens != padding if mask is None else mask != 0)
+    return (0 * real[:, :1]).repeat(1, bins).scatter_add(1, places, real)
+
+
 class _TokenFeatures(nn.Module):
     """The root of each token's frequency, with token ids hashed into bins."""
 
@@ -208,13 +247,7 @@ class _TokenFeatures(nn.Module):
         self.padding = padding
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> list[Tensor]:
-        tokens = x.long().unsqueeze(1).flatten(1)
-        bins = (tokens * 40_503 + tokens // _DIMENSIONS * 97) % _DIMENSIONS
-        ones = torch.ones_like(bins, dtype=torch.float32)
-        if self.padding is not None:
-            ones = ones * (tokens != self.padding if mask is None else mask != 0)
-        counts = (0 * ones[:, :1]).repeat(1, _DIMENSIONS).scatter_add(1, bins, ones)
-        return [F.normalize(counts, p=1.0).sqrt()]
+        return [F.normalize(token_counts(x, mask, self.padding), p=1.0).sqrt()]
 
 
 class Features(nn.Module):

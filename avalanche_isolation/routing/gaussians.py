@@ -19,6 +19,12 @@ from torch import Tensor, nn
 Fit = Mapping[str, Any]
 
 _SAMPLES_AN_AXIS = 4  # More axes than that would come close to spanning the samples.
+_EXTRA_AXES = 8  # The randomised SVD finds so many more, which sharpens the first.
+# The pooled covariance moves towards its diagonal by 5%, and by 20% more for each
+# feature that there is to a sample, up to two. Few samples give poor axes.
+_LEAST_SHRINKAGE, _SHRINKAGE, _MOST_FEATURES_A_SAMPLE = 0.05, 0.2, 2
+_LEAST_TO_CALIBRATE = 8  # Fewer held-out samples give no temperature.
+_TEMPERATURES = 1e-3, 1  # Calibration only ever makes a fit less sure.
 
 
 def _floored(variances: Tensor) -> Tensor:
@@ -50,16 +56,16 @@ def fit_gaussians(features: Tensor, classes: Tensor, rank: int) -> dict[str, Any
     centred = features - centre
     means = centred.new_zeros(len(ids), len(centre)).index_add_(0, places, centred)
     means /= counts[:, None]
-    free = len(features) - len(ids)
-    residuals = centred - means[places] if free else centred
-    variances = residuals.square().sum(0) / max(free, 1)
+    degrees = len(features) - len(ids)  # Of freedom.
+    residuals = centred - means[places] if degrees else centred
+    variances = residuals.square().sum(0) / max(degrees, 1)
     units = _floored(variances).sqrt()
-    rank = min(rank, free // _SAMPLES_AN_AXIS, len(centre))
+    rank = min(rank, degrees // _SAMPLES_AN_AXIS, len(centre))
     axes = centre.new_zeros(1, len(centre))
     if rank:
-        wider = min(rank + 8, *residuals.shape)
+        wider = min(rank + _EXTRA_AXES, *residuals.shape)
         _, sizes, vectors = torch.svd_lowrank(residuals / units, wider, niter=2)
-        axes = (vectors * sizes).T[:rank] / free**0.5
+        axes = (vectors * sizes).T[:rank] / degrees**0.5
     return {
         "classes": ids.tolist(),
         "count": len(features),
@@ -87,8 +93,8 @@ class Pooled:
         self.centre = sum(share * fit["centre"].double() for share, fit in pairs)
         variances: Any = sum(share * fit["variances"].double() for share, fit in pairs)
         axes = torch.cat([share**0.5 * _rows(fit, "axes") for share, fit in pairs])
-        # The fewer samples there are for each feature, the less the axes are trusted.
-        shrinkage = 0.05 + 0.2 * min(axes.shape[1] / total, 2)
+        scarcity = min(axes.shape[1] / total, _MOST_FEATURES_A_SAMPLE)
+        shrinkage = _LEAST_SHRINKAGE + _SHRINKAGE * scarcity
         rest = (variances - axes.square().sum(0)).clamp(min=0)
         self.units = (rest + shrinkage * _floored(variances)).sqrt()
         self.axes = axes / self.units
@@ -140,7 +146,7 @@ def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
     """
     ids = torch.tensor(fit["classes"])
     known = torch.isin(classes, ids)
-    if len(ids) < 2 or known.sum() < 8:
+    if len(ids) < 2 or known.sum() < _LEAST_TO_CALIBRATE:
         return None
     discriminant, own = Discriminant([fit]), torch.searchsorted(ids, classes[known])
 
@@ -154,4 +160,4 @@ def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
     kept = (weights * found * expected).sum() / (weights * expected.square()).sum()
     spread = (weights * (found - kept * expected).square()).sum()
     factor = kept * (weights * 2 * expected).sum() / spread
-    return float(factor.nan_to_num(1, 1, 1).clamp(1e-3, 1))
+    return float(factor.nan_to_num(1, 1, 1).clamp(*_TEMPERATURES))

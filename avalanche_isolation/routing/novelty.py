@@ -10,8 +10,11 @@ from avalanche_isolation.routing.gaussians import Fit, Pooled, means_of
 #: About this share of a task's own samples is called unknown.
 REJECTED = 0.03
 
-_CONTRAST = 3.0
-_LEAST_SPREAD = 0.05
+_CONTRAST = 3.0  # The weight of being nearer to a class than to the task's centre.
+_NORMAL_TAIL = 1.9  # Standard deviations, below which 3% of a normal distribution lie.
+_LEAST_SPREAD = (
+    0.05  # So that held-out samples which are all alike give a usable scale.
+)
 
 
 class Closeness(nn.Module):
@@ -57,5 +60,6 @@ def scale_of(fit: Fit, features: Tensor) -> tuple[float, float]:
     closeness = Closeness(fit)(features)
     usual, edge = closeness.quantile(torch.tensor([0.5, REJECTED])).tolist()
     # A few samples cannot show a tail, so it is at least that of a normal distribution.
-    spread = max(usual - edge, 1.9 * float(closeness.std(correction=0)), _LEAST_SPREAD)
+    normal = _NORMAL_TAIL * float(closeness.std(correction=0))
+    spread = max(usual - edge, normal, _LEAST_SPREAD)
     return usual - spread, spread

@@ -18,10 +18,14 @@ from torch.nn import functional as F
 #: Larger images are averaged down to this side.
 LARGEST_SIDE = 32
 
-_SIDE, _CELLS = 5, 3
-_PATCHES_A_FILTER, _ROUNDS = 100, 6
+_SIDE, _CELLS = 5, 3  # A patch's side, and the rows and columns of pooled cells.
+_PATCHES_A_FILTER, _ROUNDS = 100, 6  # The samples and the rounds of k-means.
 _FLAT = 0.05  # The variance below which a patch's contrast is no longer raised.
-_THRESHOLD = 0.8
+_WHITENING_FLOOR = 0.07  # Added to each variance, so that noise is not magnified.
+_THRESHOLD = 0.8  # A weaker response counts as 0.
+# A disc: the range of its log radius, how far its edge may lie from the patch's centre
+# in sides, the width of that edge in pixels, and its colour against its brightness.
+_LOG_RADII, _REACH, _BLUR, _COLOURFULNESS = (-0.3, 3), 0.6, 1.5, 0.3
 
 
 def _discs(count: int, channels: int) -> np.ndarray:
@@ -31,17 +35,19 @@ def _discs(count: int, channels: int) -> np.ndarray:
     each = (count, 1, 1, 1)
 
     def colour() -> np.ndarray:
-        return random.randn(*each) + 0.3 * random.randn(count, channels, 1, 1)
+        return random.randn(*each) + _COLOURFULNESS * random.randn(
+            count, channels, 1, 1
+        )
 
     patches = colour() * np.ones((_SIDE, _SIDE))
     for _ in range(3):
-        radius = np.exp(random.uniform(-0.3, 3, each))
+        radius = np.exp(random.uniform(*_LOG_RADII, each))
         angle = random.uniform(0, 2 * np.pi, each)
-        away = radius + _SIDE * random.uniform(-0.6, 0.6, each)
+        away = radius + _SIDE * random.uniform(-_REACH, _REACH, each)
         distance = np.hypot(
             axis - away * np.cos(angle), axis[:, None] - away * np.sin(angle)
         )
-        cover = np.clip((radius - distance) / 1.5 + 0.5, 0, 1) * random.rand(*each)
+        cover = np.clip((radius - distance) / _BLUR + 0.5, 0, 1) * random.rand(*each)
         patches += cover * (colour() - patches)
     return patches.reshape(count, -1)
 
@@ -52,13 +58,13 @@ def _filters(count: int, channels: int) -> np.ndarray:
     patches -= patches.mean(1, keepdims=True)
     patches /= np.sqrt(np.square(patches).mean(1, keepdims=True) + _FLAT)
     variances, axes = np.linalg.eigh(patches.T @ patches / len(patches))
-    whitening = axes / np.sqrt(variances + 0.07) @ axes.T
+    whitening = axes / np.sqrt(variances + _WHITENING_FLOOR) @ axes.T
     patches = patches @ whitening
     centres = patches[:count].copy()
     for _ in range(_ROUNDS):
         matches = patches @ (centres / np.linalg.norm(centres, axis=1)[:, None]).T
         best = np.abs(matches).argmax(1)
-        centres *= 1e-3
+        centres *= 1e-3  # Not 0, so that a centre without patches stays.
         np.add.at(centres, best, patches * matches[np.arange(len(best)), best, None])
     filters = centres / np.linalg.norm(centres, axis=1)[:, None] @ whitening
     filters -= filters.mean(1, keepdims=True)

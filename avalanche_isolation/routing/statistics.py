@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -19,7 +18,11 @@ from avalanche_isolation.routing.base import Network, Router
 from avalanche_isolation.routing.features import Features, InputKind
 from avalanche_isolation.subnets.batches import Inputs
 
-_DEGREES = 10.0
+_DEGREES = 10.0  # Of freedom of the Student-t, whose tails forgive an odd sample.
+_SAMPLES_A_COMPONENT = 500  # Two classes get a density each if both have so many.
+# Every variance is raised by a share of the mean one. Few samples say little about the
+# smallest, so the share grows with the square of the features to a sample, up to four.
+_LEAST_FLOOR, _FLOOR, _MOST_FEATURES_A_SAMPLE = 2e-4, 0.02, 4.0
 # For each feature block: the numbers that its axes may take, in half precision,
 # and its weight in the score. Together they keep a route under 100 kB.
 _AXIS_NUMBERS = (32_768, 12_288)
@@ -41,8 +44,9 @@ def _fit_component(features: Tensor, numbers: int) -> dict[str, Tensor]:
     covariance.diagonal().add_(shift)
     variances, axes = torch.linalg.eigh(covariance)
     variances, axes = (variances.flip(0) - shift).clamp(min=0), axes.flip(1)
-    # Few samples say little about the smallest variances, so the floor rises.
-    share = 2e-4 + 0.02 * min(dimensions / count, 4.0) ** 2
+    share = (
+        _LEAST_FLOOR + _FLOOR * min(dimensions / count, _MOST_FEATURES_A_SAMPLE) ** 2
+    )
     floor = share * float(variances.mean()) or 1e-6
     rest = variances[rank:].sum() / max(dimensions - rank, 1)
     return {
@@ -113,13 +117,13 @@ class InputStatistics(Router):
     """
 
     def describe(self, x: Inputs, network: Network) -> Any:
-        return asdict(InputKind.of(x, network.structure))
+        return InputKind.of(x, network.structure).to_dict()
 
     def accepts(self, kind: Any, x: Inputs) -> bool:
-        return InputKind(**kind).accepts(x)
+        return InputKind.from_dict(kind).accepts(x)
 
     def features(self, kind: Any, network: Network) -> nn.Module:
-        return Features(InputKind(**kind))
+        return Features(InputKind.from_dict(kind))
 
     def fit(
         self, features: Sequence[Tensor], classes: Tensor | None, kind: Any
@@ -127,7 +131,7 @@ class InputStatistics(Router):
         groups: list[Any] = [slice(None)]
         if classes is not None:
             values, counts = classes.unique(return_counts=True)
-            if len(values) == 2 and int(counts.min()) >= 500:
+            if len(values) == 2 and int(counts.min()) >= _SAMPLES_A_COMPONENT:
                 groups = [classes == value for value in values]
         fitted = []
         for block, numbers in zip(features, _AXIS_NUMBERS, strict=False):

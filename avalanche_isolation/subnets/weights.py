@@ -15,8 +15,11 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.batches import map_tensors
 from avalanche_isolation.subnets.precision import full_precision
 
+#: What stands for a pruned entry under weight norm, which divides by a row's length.
+NEARLY_ZERO = 1e-6
+
 _KINDS: dict[str, type[TaskWeights]] = {}
-_PIECE = 2**17
+_PIECE = 2**17  # So many floats stay in the processor's cache.
 _SKIP = 255  # In a list of gaps: this many entries pass, and the gap goes on.
 
 
@@ -41,7 +44,7 @@ def apply_bits(values: Tensor, bits: Tensor, out: Tensor | None = None) -> Tenso
     if not (plain and values.is_contiguous()):
         return torch.mul(values, unpack_bits(bits, values), out=out)
     # Torch would first turn the whole mask into floats. NumPy does it as it goes, on
-    # pieces that stay in the processor's cache, in half the time.
+    # small pieces, in half the time.
     source, target = values.numpy().reshape(-1), out.numpy().reshape(-1)
     for start in range(0, len(source), _PIECE):
         span = slice(start, start + _PIECE)
@@ -150,7 +153,7 @@ class LowRank(TaskWeights, kind="low rank"):
 
 @dataclass(frozen=True)
 class Factors(TaskWeights, kind="factors"):
-    r"""The frozen weights times the low-rank gate :math:`\sigma(UV)`."""
+    r"""The frozen weights times :math:`\sigma(UV)`. The fields are keys in files."""
 
     u: Tensor
     v: Tensor
@@ -196,5 +199,5 @@ def compose(shared: Tensor, changes: Iterable[TaskWeights]) -> Tensor:
 def with_direction(name: str, weight: Tensor) -> Tensor:
     """Keep weight norm from dividing by zero in a row that is all pruned."""
     if name.endswith(("_v", ".original1")):
-        return weight + (weight == 0).to(weight.dtype) * 1e-6
+        return weight + (weight == 0).to(weight.dtype) * NEARLY_ZERO
     return weight

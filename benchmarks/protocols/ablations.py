@@ -13,6 +13,10 @@ from avalanche_isolation.allocation.private_layers import PrivateLayers
 from avalanche_isolation.reuse import LearnedReuse, ReuseAll
 from avalanche_isolation.subnets import Gate, Layer, Step, Trial
 
+# The rule of release 0.1.0. A task claims 0.4 to 3 parts, by its error as a share of
+# guessing's, from 5% of the run until pruning. Later tasks are taken to have 0.35.
+_LEAST_CLAIM, _CLAIM_BY_ERROR, _USUAL_ERROR, _MEASURES_FROM = 0.4, 2.6, 0.35, 0.05
+
 
 class NoTinyLayers(GradualPruning):
     """Every layer is pruned and shared."""
@@ -31,14 +35,18 @@ class OneRate(GradualPruning):
 class _ErrorGate(gradual._PruningGate):
     def __init__(self, policy: GradualPruning, trial: Trial):
         super().__init__(policy, trial)
-        self.chance = 1 - trial.objective.chance(len(trial.classes))
+        self.guessing = 1 - trial.objective.chance(len(trial.classes))
         self.errors: list[float] = []
 
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
-        if 0.05 <= step.progress < gradual._PRUNES_FROM:
+        if _MEASURES_FROM <= step.progress < gradual._PRUNES_FROM:
             self.errors.append(float(step.error()))
-            claim = 0.4 + 2.6 * min(fmean(self.errors) / self.chance, 1)
-            others = (1 / self.share - 1) * (0.4 + 2.6 * 0.35)
+            claim = _LEAST_CLAIM + _CLAIM_BY_ERROR * min(
+                fmean(self.errors) / self.guessing, 1
+            )
+            others = (1 / self.share - 1) * (
+                _LEAST_CLAIM + _CLAIM_BY_ERROR * _USUAL_ERROR
+            )
             self.targets = self._plan(claim / (claim + others))
         super().step(layers, step)
 

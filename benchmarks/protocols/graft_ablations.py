@@ -44,9 +44,9 @@ class NoValidation(Grafting):
         return None
 
 
-class _ByLayer(grafting._Evidence):
+class _ByLayer(grafting._RowColumnScaler):
     @staticmethod
-    def _means(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def _mean_squares(gradient: Tensor) -> tuple[Tensor, Tensor]:
         mean = gradient.square().mean().view(1, 1)
         return mean, mean.clone()
 
@@ -56,7 +56,7 @@ class NormalisedByLayer(Grafting):
 
     def gate(self, trial: Trial) -> Gate | None:
         gate: Any = super().gate(trial)
-        gate.evidence = [_ByLayer() for _ in gate.evidence]
+        gate.scalers = [_ByLayer() for _ in gate.scalers]
         return gate
 
 

@@ -8,20 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: The newest samples are compared with all before them, in spans of these lengths.
-SPANS = (32, 128)
-#: Once a task is known, features are computed for one of so many samples.
-STRIDE = 4
-_READ_SPANS = (8, 32, 128)  # The spans of those samples.
+_SHORT, _LONG = 32, 128  # The newest samples are judged in spans of these lengths.
+_STRIDE = 4  # Once a task is known, features are computed for one of so many samples.
+_FEATURE_SPANS = (8, 32, 128)  # The spans of those samples.
 _LEAST_READ = 16  # Fewer at a time would cost about as much.
+_LEAST_REFERENCE = 64  # No alarm is raised before a task has so many samples.
 
 # A shift of the features' means is measured in their variances. Sampling alone gives a
-# shift of 1/n, and a few times that where the features are correlated.
-_ALARM, _CONFIRMED, _LEAST_SHIFT, _LARGEST_TERM = 8.0, 5.0, 0.04, 4.0
-_LEAST_REFERENCE = 64
-_RARE, _NEW_CLASSES = 0.1, 0.5
-_ERROR_ALARM, _ERROR_CONFIRMED, _ERRORS = 0.4, 0.25, 288
-_DRIFTING_SAMPLES = 1500
+# shift of 1/n, and a few times that where the features are correlated. So an alarm
+# needs 8 times that, and its confirmation 5 times.
+_ALARM, _CONFIRMED = 8.0, 5.0
+_LEAST_SHIFT = 0.04  # A smaller one is no change, however many samples show it.
+_LARGEST_TERM = 4.0  # One feature adds no more, so that a few cannot raise an alarm.
+_RARE = 0.1  # A class with less than this share of a typical class's samples.
+_NEW_CLASSES = 0.5  # A larger share of samples with rare classes is a change.
+_ERROR_ALARM, _ERROR_CONFIRMED = 0.4, 0.25  # Rises of the error that are a change.
+_ERRORS = 256 + _SHORT  # The usual error is that of 256 samples before the newest.
+# For so many samples, a task that began in a gradual change needs 3 times the shift.
+_DRIFTING_SAMPLES, _DRIFTING_FACTOR = 1500, 3
 
 
 def common_classes(counts: Counter[int]) -> set[int]:
@@ -57,28 +61,27 @@ class ChangeDetector:
         least = (
             max(factor * (1 / len(s) + 1 / self.count), _LEAST_SHIFT) for s in spans
         )
-        scale = 3 if self.drifting else 1
+        scale = _DRIFTING_FACTOR if self.drifting else 1
         return [s > scale * bar for s, bar in zip(shifts, least, strict=True)]
 
     def _new_classes(self, classes: list[int]) -> bool:
         common = common_classes(self.classes)
         # Classes seen once show how often a new one turns up by chance.
-        chance = sum(n == 1 for n in self.classes.values()) / max(
-            self.classes.total(), 1
-        )
+        once = sum(n == 1 for n in self.classes.values())
+        chance = once / max(self.classes.total(), 1)
         share = sum(c not in common for c in classes) / max(len(classes), 1)
         return share > _NEW_CLASSES + chance
 
     def usual_error(self) -> float | None:
         """The task's error before the newest samples, once there are enough."""
-        earlier = list(self._errors)[: -SPANS[0]]
-        return sum(earlier) / len(earlier) if len(earlier) >= SPANS[1] else None
+        earlier = list(self._errors)[:-_SHORT]
+        return sum(earlier) / len(earlier) if len(earlier) >= _LONG else None
 
     def wanted(self, samples: int) -> int:
         """For how many of the next samples to compute features."""
         if self.count < _LEAST_REFERENCE:
             return samples
-        self._due += samples / STRIDE
+        self._due += samples / _STRIDE
         if self._due < min(samples, _LEAST_READ):
             return 0
         self._due -= (count := min(int(self._due), samples))
@@ -88,18 +91,13 @@ class ChangeDetector:
         """The span of newest samples, with these, that looks unlike the rest; or 0."""
         if self.count < _LEAST_REFERENCE:
             return 0
-        if (
-            features is not None
-            and len(recent := self._joined(features)) >= _READ_SPANS[0]
-        ):
-            spans = [
-                recent[-max(n, len(features)) :]
-                for n in _READ_SPANS
-                if n <= len(recent)
-            ]
+        recent: Any = () if features is None else self._joined(features)
+        if features is not None and len(recent) >= _FEATURE_SPANS[0]:
+            lengths = [n for n in _FEATURE_SPANS if n <= len(recent)]
+            spans = [recent[-max(n, len(features)) :] for n in lengths]
             if True in (shifted := self._shifted(spans, _ALARM)):
-                return _READ_SPANS[shifted.index(True)] * STRIDE
-        span, usual = SPANS[0], self.usual_error()
+                return lengths[shifted.index(True)] * _STRIDE
+        span, usual = _SHORT, self.usual_error()
         newest = [*self._recent_classes, *classes][-max(span, len(classes)) :]
         if len(newest) >= span and self._new_classes(newest):
             return span
@@ -122,7 +120,7 @@ class ChangeDetector:
     def add(self, features: Tensor | None, classes: list[int], samples: int) -> None:
         """Count samples as the task's own. Only some of them may have features."""
         # The reference is filled first. Later, samples join it as they leave the spans.
-        waiting = SPANS[-1] * (self.count >= _LEAST_REFERENCE)
+        waiting = _LONG * (self.count >= _LEAST_REFERENCE)
         self._recent_classes.extend(classes)
         while len(self._recent_classes) > waiting:
             self.classes[self._recent_classes.popleft()] += 1
@@ -130,8 +128,8 @@ class ChangeDetector:
             recent = self._joined(features)
             leaving = max(len(recent) - waiting, 0)
             old, self._recent = recent[:leaving], recent[leaving:]
-            if self.drifting and self.count > SPANS[-1]:
-                self.sums, self.count = self.sums * SPANS[-1] / self.count, SPANS[-1]
+            if self.drifting and self.count > _LONG:
+                self.sums, self.count = self.sums * _LONG / self.count, _LONG
             self.sums = self.sums + torch.stack([old.sum(0), old.square().sum(0)])
             self.count += len(old)
         if 0 < self.drifting <= samples:  # The reference still holds the mixture.
@@ -149,7 +147,7 @@ class ChangeDetector:
 
     def forget_errors(self) -> None:
         """Drop the newest errors, which raised a false alarm."""
-        for _ in range(min(SPANS[0], len(self._errors))):
+        for _ in range(min(_SHORT, len(self._errors))):
             self._errors.pop()
 
     def state_dict(self) -> dict[str, Any]:

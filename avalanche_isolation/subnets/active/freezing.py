@@ -17,15 +17,21 @@ from avalanche_isolation.subnets.heads import ABSENT
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.subnets.precision import all_finite
-from avalanche_isolation.subnets.weights import Change, TaskWeights
+from avalanche_isolation.subnets.weights import NEARLY_ZERO, Change, TaskWeights
 
-_ZERO = 2e-6  # Under weight norm, a pruned entry is not quite 0.
+_ZERO = 2 * NEARLY_ZERO  # Under weight norm, a pruned entry is not quite 0.
 _LEAST_SAMPLES = 32  # Fewer cannot show that a task is at chance.
+_SHIFTS = 4  # Chance is measured on so many wrong pairings of each batch.
+_ANY_ANSWER_FITS = 0.99  # Chance scores this high where a task has only one class.
+_STANDARD_ERRORS = 2  # A task must beat chance by so many.
+_HALF_ROUNDING = 2e-3  # About two units in the last place of float16.
+# Freezing may move an output by this share of the largest, plus a little.
+_OUTPUT_SHARE, _OUTPUT_SLACK = 0.02, 1e-4
 
 
 def _close(new: Tensor, old: Tensor) -> Tensor:
     """Where two tensors agree, up to the rounding of half precision."""
-    tolerance = max(2e-3, 4 * torch.finfo(old.dtype).eps)
+    tolerance = max(_HALF_ROUNDING, 4 * torch.finfo(old.dtype).eps)
     return (new - old).abs() <= tolerance * (old.abs() + old.abs().mean())
 
 
@@ -46,9 +52,8 @@ def packed_changes(gate: Gate, layers: Mapping[str, Layer]) -> dict[str, Change]
             files.flatten(change.stored)
         except TypeError as error:
             remedy = "give it only tensors and plain data, or override pack and unpack"
-            raise refusal(
-                weights.kind, f"it cannot be stored ({error})", remedy
-            ) from error
+            reason = f"it cannot be stored ({error})"
+            raise refusal(weights.kind, reason, remedy) from error
         before, after = weights.compose(values), change.unpack(values).compose(values)
         same = torch.equal(after, before) or _close(after, before).all()
         if not same and all_finite([before]):
@@ -103,7 +108,7 @@ def check_same(index: int, trained: Tensor, frozen: Tensor) -> None:
     """Compare a task's outputs in training with those of its finished copy."""
     present = trained > ABSENT / 2
     gap, size = ((t.float() * present).abs().max() for t in (frozen - trained, trained))
-    if not gap <= 0.02 * size + 1e-4:
+    if not gap <= _OUTPUT_SHARE * size + _OUTPUT_SLACK:
         raise refusal(
             f"subnetwork {index}",
             f"its outputs would change by {float(gap):.2g} when it is frozen, since "
@@ -118,11 +123,10 @@ def at_chance(objective: Objective, answers: Sequence[tuple[Tensor, Tensor]]) ->
     own, other = objective.meter(), objective.meter()
     for output, y in answers:
         own.update(output, y)
-        for shift in range(1, min(len(y), 5)):
+        for shift in range(1, min(len(y), _SHIFTS + 1)):
             other.update(output.roll(shift, 0), y)
     count, chance = sum(batches.count(y) for _, y in answers), other.compute()
-    if count < _LEAST_SAMPLES or not chance < 0.99:  # With one class, any answer fits.
+    if count < _LEAST_SAMPLES or not chance < _ANY_ANSWER_FITS:
         return False
-    return own.compute() <= chance + 2 * math.sqrt(
-        max(chance * (1 - chance), 0) / count
-    )
+    error = math.sqrt(max(chance * (1 - chance), 0) / count)
+    return own.compute() <= chance + _STANDARD_ERRORS * error

@@ -1,9 +1,10 @@
-"""The part of a method that learns while the task trains."""
+"""Gates: the part of a method that learns while the task trains."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -42,11 +43,15 @@ class Gate(nn.Module):
     :ivar lr_factor: If set, ``optimizer`` gets this multiple of the user's learning
         rate at every step.
     :ivar done: Set it to end the task's training before the next epoch.
+    :cvar stored_attributes: What a run saves of the gate of an open online task, beside
+        its parameters, buffers and optimizer: each key in the file, with the name of
+        its attribute. ``None`` saves every public attribute that is plain data.
     """
 
     optimizer: torch.optim.Optimizer | None = None
     lr_factor: float | None = None
     done = False
+    stored_attributes: ClassVar[Mapping[str, str] | None] = None
 
     def start(self, layers: Mapping[str, Layer]) -> None:
         """Prepare the task's layers before its first step."""

@@ -76,7 +76,7 @@ class Layer:
         self.changes: tuple[Change, ...] = ()
         self.set_reuse(torch.zeros((), dtype=torch.bool, device=owner.device))
         self.set_keep(self.free)
-        # Each is known only until the next ``set_keep``: asking would make a GPU wait.
+        # ``set_keep`` clears these shortcuts, as computing them makes a GPU wait.
         self.keeps_all, self.keeps_none = bool(self.keep.all()), not self.keep.any()
 
     @property
@@ -122,7 +122,7 @@ class Layer:
         """Let the task train and own the free entries where ``mask`` is true."""
         self.keep = (self.free & mask) | self.private
         self.keeps_all, self.keeps_none = self.private, False
-        self.gate = self.keep.view(torch.uint8)  # Numbers, in no memory of their own.
+        self.gate = self.keep.view(torch.uint8)  # A view, without a copy.
 
     def make_private(self) -> None:
         """Train a whole copy of this tensor. It counts against the budget."""

@@ -19,20 +19,19 @@ from avalanche_isolation.subnets.weights import pack_bits, unpack_bits
 
 def _is_data(value: Any) -> bool:
     try:
-        tensors = files.flatten({"value": value})[1].values()
+        files.flatten({"value": value})
     except TypeError:
         return False
-    trained = any(isinstance(t, nn.Parameter) for t in batches.tensors_in(value))
-    return not (tensors and trained)
+    return not any(isinstance(t, nn.Parameter) for t in batches.tensors_in(value))
 
 
 def _gate_state(gate: Gate) -> dict[str, Any]:
-    public = {name: value for name, value in vars(gate).items() if name[0] != "_"}
+    names = gate.stored_attributes
+    if names is None:
+        names = {n: n for n, v in vars(gate).items() if n[0] != "_" and _is_data(v)}
     return {
         "tensors": gate.state_dict(),
-        "attributes": {
-            name: value for name, value in public.items() if _is_data(value)
-        },
+        "attributes": {key: getattr(gate, name) for key, name in names.items()},
         "optimizer": gate.optimizer and gate.optimizer.state_dict(),
     }
 
@@ -66,7 +65,13 @@ def load_task_state(
             layer.set_keep(keep)
     for gate, saved in zip(task.gates, state["gates"], strict=True):
         gate.load_state_dict(saved["tensors"])
-        vars(gate).update(batches.move(saved["attributes"], device))
+        values, names = (
+            batches.move(saved["attributes"], device),
+            gate.stored_attributes,
+        )
+        if names is not None:
+            values = {name: values[key] for key, name in names.items()}
+        vars(gate).update(values)
         if gate.optimizer is not None:
             gate.optimizer.load_state_dict(saved["optimizer"])
     names = {id(p): name for name, p in task.module.named_parameters()}

@@ -28,7 +28,14 @@ def records_tree(records: Iterable[TaskRecord]) -> dict[str, Any]:
             "keep_ratios": [(i, place(n), r) for i, e in epochs for n, r in e.items()],
         }
         tensors = {k: torch.tensor(v, dtype=torch.float64) for k, v in tables.items()}
-        return vars(record) | tensors | {"epochs": len(epochs)}
+        return tensors | {
+            "subnetwork": record.subnetwork,
+            "label": record.label,
+            "rate": record.rate,
+            "base_accuracy": record.base_accuracy,
+            "extra_steps": record.extra_steps,
+            "epochs": len(epochs),
+        }
 
     return {"tasks": [packed(record) for record in records], "layers": list(layers)}
 
@@ -36,16 +43,16 @@ def records_tree(records: Iterable[TaskRecord]) -> dict[str, Any]:
 def records_from_tree(tree: Mapping[str, Any]) -> list[TaskRecord]:
     """Undo :func:`records_tree`."""
     layers, records = tree["layers"], []
-    for fields in map(dict, tree["tasks"]):
-        cosines = iter(fields.pop("cosines").tolist())
-        fields["votes"] = [
+    for saved in tree["tasks"]:
+        cosines = iter(saved["cosines"].tolist())
+        votes = [
             Vote(owner, layers[layer], tuple(next(cosines) for _ in range(n)), bool(on))
-            for owner, layer, on, n in fields["votes"].long().tolist()
+            for owner, layer, on, n in saved["votes"].long().tolist()
         ]
-        fields["probes"] = [Probe(*row) for row in fields["probes"].tolist()]
-        epochs: list[dict[str, float]] = [{} for _ in range(fields.pop("epochs"))]
-        for epoch, layer, ratio in fields["keep_ratios"].tolist():
-            epochs[int(epoch)][layers[int(layer)]] = ratio
-        fields["keep_ratios"] = epochs
-        records.append(TaskRecord(**fields))
+        probes = [Probe(*row) for row in saved["probes"].tolist()]
+        ratios: list[dict[str, float]] = [{} for _ in range(saved["epochs"])]
+        for epoch, layer, ratio in saved["keep_ratios"].tolist():
+            ratios[int(epoch)][layers[int(layer)]] = ratio
+        first = (saved[key] for key in ("subnetwork", "label", "rate", "base_accuracy"))
+        records.append(TaskRecord(*first, votes, probes, ratios, saved["extra_steps"]))
     return records

@@ -7,14 +7,12 @@ from avalanche_isolation.allocation.thresholds import ThresholdGate, Thresholds,
 class _SwitchedGate(ThresholdGate):
     def __init__(self, trial, alpha, fixed_pace, zeroing, regrowth):
         super().__init__(trial, alpha)
-        self.later = trial.subnetwork > 0
         self.fixed_pace, self.zeroing, self.regrowth = fixed_pace, zeroing, regrowth
 
     def start(self, layers):
         for layer in layers.values():
             layer.feedback = self.regrowth
-            if self.later:
-                layer.parameter.zero_()
+        super().start(layers)
 
     def mask(self, layer):
         mask = step(layer.parameter.abs() - self.thresholds[layer.name])

@@ -36,9 +36,9 @@ class DuringTraining(GradientVote):
 
     def finish(self, trial):
         epochs = [sums for sums in self.sums.epochs if sums][self.which]
-        self._stored = {
+        self._gradients = {
             name: sum(sums[name] for sums in epochs).where(
-                layer.keep & layer.free, self._stored_for(layer)
+                layer.keep & layer.free, self._stored_gradient(layer)
             )
             for name, layer in trial.layers.items()
         }
@@ -48,12 +48,12 @@ class WholeLayers(GradientVote):
     """Takes each cosine over the whole layer, and not over what the older task owns."""
 
     def _cosines(self, layer, gradient, owners):
-        old = self._stored[layer.name].flatten(1)
+        old = self._gradients[layer.name].flatten(1)
         return torch.cosine_similarity(old, gradient.flatten()[None], eps=1e-30)
 
     def finish(self, trial):
-        self._stored = {
-            name: torch.cat([self._stored.get(name, new[None][:0]), new[None]])
+        self._gradients = {
+            name: torch.cat([self._gradients.get(name, new[None][:0]), new[None]])
             for name, new in trial.gradients().items()
         }
 
