@@ -107,7 +107,9 @@ def heterogeneous_benchmark(
     :param tokenizer: For tables of text: a Hugging Face tokenizer, a model's name or
         folder, or a function from a list of texts to a dict of padded tensors. A
         batch's ``x`` is then a dict, padded to the batch's longest text.
-    :param max_length: The most tokens kept of each text; 128 by default.
+    :param max_length: The most tokens kept of each text. By default it is the model's
+        own limit, or 128 for a tokenizer that states none. A note counts the texts
+        that were cut.
     :param text_column: The column of texts, if its name does not make it evident; or a
         name or ``None`` for each source.
     :param label_column: The same for the labels, in tables of texts or of images.
@@ -264,10 +266,10 @@ def _openers(
     root = Path(options.data_root or "data").expanduser()
     texts = _columns("text_column", options.text_column, len(sources), problems)
     labels = _columns("label_column", options.label_column, len(sources), problems)
-    learned = options.earlier.names.values() if options.earlier else ()
+    learned = list(options.earlier.names.values()) if options.earlier else []
     each = zip(sources, texts, labels, subsets or [None] * len(sources), strict=False)
     for position, (source, text, label, subset) in enumerate(each):
-        reading = Reading(text, label, known=[*learned, *(subset or ())])
+        reading = Reading(text, label, known=learned, subset=bool(subset))
         if options.tokenizer is None:
             where = root, options.download, reading
             yield partial(open_source, position, source, options.objective, *where)

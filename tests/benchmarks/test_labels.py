@@ -136,3 +136,8 @@ def test_subsets_and_domains_match_a_number_however_it_is_spelled(tmp_path):
     assert class_names()[1] == {0: "0.0", 1: "1.0", 2: "2.0"}
     assert class_names(classes=[2, 1]) == ({0: "2", 1: "1"},) * 2
     assert class_names(scenario="domain") == ({0: "0", 1: "1", 2: "2"},) * 2
+
+
+def test_labels_outside_a_chosen_subset_do_not_matter(tmp_path):
+    (path := tmp_path / "a.csv").write_text('text,label\nw,a\nx,b\ny,"a,b"\nz,N/A')
+    assert open_texts(0, path, Reading(subset=True)).unreadable == {}

@@ -23,6 +23,7 @@ TABS = "".join(f"{text}\t{label}\n" for text, label in ROWS)
 SAVED = {
     "clean.csv": CLEAN,
     "windows.CSV": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "old mac.csv": CLEAN.replace("\n", "\r"),
     "semicolons.csv": 'sep=;\nText;Label\ncafé, please;1\n"""Hi"" she said";2\n'
     "NA;None\n007;1",
     "title.csv": f"Tickets of May,\n\n{CLEAN}",
@@ -39,6 +40,8 @@ SAVED = {
     "numbered.csv": "".join(
         f"{n or ''},{s}\n" for n, s in enumerate(CLEAN.splitlines())
     ),
+    "array.jsonl": json.dumps([{"text": x, "label": y} for x, y in ROWS], indent=1),
+    "wrapped.json": json.dumps({"rows": [{"text": x, "label": y} for x, y in ROWS]}),
     "bare.tsv": f"text\tlabel\n{TABS}",
     "tabs.csv": f"text\tlabel\n{TABS}",
     "quoted.tsv": "text\tlabel\n" + TABS.replace('"Hi" she said', '"""Hi"" she said"'),
@@ -136,7 +139,7 @@ def test_incomplete_rows_are_named_by_their_number(tmp_path):
         ("a.jsonl", "", "is empty"),
         ("a.csv", "text\nhello\n", "no row with two columns"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2.*on each line"),
-        ("a.jsonl", '[{"text": "a", "label": 1}]', "line 1.*is no object"),
+        ("a.jsonl", '["a", 1]\n["b", 2]', "line 1.*is no object"),
         ("a.csv", "text,label\n", "no row below its header"),
         ("a.csv", "text,label\n,a\n,b\n", "row 2: has no text, nor is any row"),
     ],
@@ -203,13 +206,14 @@ def test_the_rows_that_pandas_wrote_come_back(tmp_path, name):
         ("a.csv", "id,text\n1,a\n\n,\nid,text\n2,b\n,\n", ["a", None, None, "b"]),
         ("a.csv", "complaint,category\nwhy,question\n", ["why"]),
         ("a.tsv", 'text\n"Hi" she said\n"open\n', ['"Hi" she said', '"open']),
+        ("a.csv", "id,text\n1,a\rb\n2,c\r\r\n", ["a b", "c"]),
         ("a.txt", "text\n\nb, c\n", ["text", None, "b, c"]),
         ("a.jsonl", '{"id": 1}\n\n{"text": [1]}\n{"text": 2}', [None, None, "2"]),
         ("a.json", '["a", null, "b"]', ["a", None, "b"]),
     ],
 )
 def test_predict_gets_one_input_for_each_row(tmp_path, name, content, expected):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_bytes(content.encode())
     assert inputs(tmp_path / name) == expected
 
 
@@ -257,12 +261,14 @@ def test_a_workbook_gives_its_one_table_and_never_a_guess_among_two(tmp_path):
         opened(workbook(path, old=table, new=table))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_workbooks_values_are_read_as_they_are_shown(tmp_path):
     labels = [True, 3, 2.5, datetime.date(2024, 5, 1), "=1+B3", "=B2", "#N/A"]
     rows = [("text", "label"), *(("a_x000D_b", label) for label in labels)]
     path = workbook(tmp_path / "a.xlsx", data=rows)
     edit_sheet(path, b"<f>1+B3</f><v />", b"<f>1+B3</f><v>4</v>")
     edit_sheet(path, b'ref="A1:B8"', b'ref="A1"')  # As some programs write it.
+    edit_sheet(path, b"</worksheet>", b'<extLst><ext uri="a"/></extLst></worksheet>')
     source = opened(path)
     expected = ["True", "3", "2.5", "2024-05-01", "4"]
     assert source.train.samples() == [("a\rb", label) for label in expected]

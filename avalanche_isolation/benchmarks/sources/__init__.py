@@ -21,7 +21,14 @@ own transforms may run only once, so leave out ``Normalize``, and use ``augment`
   names, have the shape (N, 1), or start anywhere.
 - 16-bit grey files and wide integers. The largest value in the source sets one
   ``bit_depth``, from 8 to 16, for all its images.
-- Tables with semicolons, a title above the header, empty rows, or ``1.0`` for class 1.
+- Tables with semicolons, a title above the header, or empty rows. JSON as lines, as an
+  array of objects, or as pandas writes it. Of a workbook, the one visible sheet that
+  holds a table, with each formula's saved result.
+- Labels stay as typed, but ``2.0`` is ``2`` beside plain whole numbers, and in a model,
+  a domain or ``classes`` that has ``2``. A list of one label is that label.
+- A listed image's path starts at the table's folder, or else at one beside it:
+  ``images``, ``img``, ``photos``, or the table's ``NAME``, ``NAME_images`` or
+  ``images/NAME``. Its suffix may be left off.
 
 **Reported** as a warning and in ``benchmark.info.notes``:
 
@@ -34,13 +41,16 @@ own transforms may run only once, so leave out ``Normalize``, and use ``augment`
 - Test samples that are also training samples.
 - A class that one split or domain lacks. It keeps its id.
 - Class folders that all have the same subfolders, which may really be splits or
-  domains, and labels that differ only as ``Spam`` and ``spam.`` do.
+  domains, and labels that differ only as ``Spam`` and ``spam.`` do. A source that
+  is added to a task with ``spam`` has its ``Spam`` read as that class.
 - Images that are nearly black, and files with several frames, of which the first is
   read.
 
-**Refused:** a pickled ``.npz`` file, floats outside [0, 1], and one-hot class labels.
-Unreadable images, images of more than 80 million pixels, and rows without a text or a
-label are all named in one error, unless you give ``skip_unreadable=True``.
+**Refused:** a pickled ``.npz`` file, floats outside [0, 1], one-hot class labels, and a
+column of measurements or of several labels in a cell. Unreadable or missing images,
+images past the limit, and rows without an input or a label are all named in one error,
+unless you give ``skip_unreadable=True``. ``N/A``, ``NaN``, ``null`` and ``?`` mark a
+missing label, and ``None`` is a class.
 
 **The cache** holds each source as a memory-mapped file, with a byte for each value of
 an input. All limits, seeds and splits share it, so the first run decodes the whole

@@ -11,8 +11,9 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,19 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 
 
 def _lines(path: Path) -> Iterator[str]:
+    """Yield a file's lines. A carriage return ends one only if it ends the first.
+
+    Python before 3.13, and so pandas, leaves it without quotation marks inside a cell.
+    """
     # "surrogatepass" admits the half of an emoji that a limit on length has left.
-    with open(path, encoding="utf-8-sig", errors="surrogatepass") as file:
+    text = partial(open, path, encoding="utf-8-sig", errors="surrogatepass")
+    with text(newline="") as file:
+        ending = None if file.readline(_LONGEST_LINE).endswith("\r") else "\n"
+    with text(newline=ending) as file:
         while line := file.readline(_LONGEST_LINE):
             if len(line) == _LONGEST_LINE:
                 raise long_cell(path)
-            yield line
+            yield line.replace("\r\n", "\n").replace("\r", " ")
 
 
 def plain_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
@@ -131,39 +139,23 @@ def _unquoted(cell: str) -> str:
     return inner.replace('""', '"').strip() if quoted else cell
 
 
-def json_lines_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
-    """Read JSON Lines."""
-
-    def parsed(number: int, line: str) -> tuple[int, dict[str, Any]]:
-        try:
-            return number, dict(_JSON.decode(line.strip()).items())
-        except (ValueError, AttributeError, RecursionError) as error:
-            reason = f"is not JSON Lines: line {number}, {line[:40]!r}, is no object"
-            remedy = (
-                'write one object on each line, such as {"text": "...", "label": "a"}, '
-                "or end the name of a JSON array in .json"
-            )
-            raise refusal(str(path), reason, remedy) from error
-
-    lines = enumerate(_lines(path), 1)
-    return _records(parsed(number, line) for number, line in lines if line.strip())
-
-
 def json_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
-    """Read an array of rows, or the object that pandas and others write for a table."""
+    """Read JSON Lines, an array of rows, or an object as pandas writes a table."""
+    if path.suffix.lower() != ".json" and next(_lines(path), "")[:1] != "[":
+        return _records(_json_lines(path))
     allowance.check_size(path.stat().st_size, MAX_HELD)
     remedy = 'write an array of objects, such as [{"text": "...", "label": "a"}]'
     try:
         content = _JSON.decode(path.read_bytes().decode("utf-8-sig", "surrogatepass"))
     except (json.JSONDecodeError, RecursionError) as error:
         if str(error).startswith("Extra data"):  # Hugging Face names JSON Lines so.
-            return json_lines_rows(path, named, allowance)
+            return _records(_json_lines(path))
         raise refusal(str(path), f"is not JSON ({error})", remedy) from error
     match content:
         case {"columns": [*header], "data": [[*_], *_] as rows}:
             content = [dict(zip(header, row, strict=False)) for row in rows]
-        case {"data": [{}, *_] as rows}:
-            content = rows
+        case {} if len(arrays := list(filter(_are_objects, content.values()))) == 1:
+            content = arrays[0]
         case {} if {type(cells) for cells in content.values()} == {list}:
             rows = zip_longest(*content.values())
             content = [dict(zip(content, row, strict=True)) for row in rows]
@@ -176,6 +168,21 @@ def json_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
         raise refusal(str(path), "holds no rows", remedy)
     objects = (row if isinstance(row, dict) else {"input": row} for row in content)
     return _records(enumerate(objects, 1))
+
+
+def _are_objects(value: Any) -> bool:
+    return isinstance(value, list) and {*map(type, value)} == {dict}
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            if line := line.strip():
+                yield number, dict(_JSON.decode(line).items())
+        except (ValueError, AttributeError, RecursionError) as error:
+            reason = f"is not JSON Lines: line {number}, {line[:40]!r}, is no object"
+            remedy = 'write one object on each line, as in {"text": "a", "label": "b"}'
+            raise refusal(str(path), reason, remedy) from error
 
 
 def _records(records: Iterator[tuple[int, dict[str, Any]]]) -> Rows:
@@ -234,14 +241,20 @@ def workbook_rows(path: Path, named: Collection[str], allowance: Allowance) -> R
 def _workbook(path: Path, results: bool) -> closing[Any]:
     from openpyxl import load_workbook
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # About styles.
-        return closing(load_workbook(path, read_only=True, data_only=results))
+    return closing(_quietly(load_workbook, path, read_only=True, data_only=results))
 
 
-def _cells(sheet: Any) -> Iterable[Sequence[Any]]:
+def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
     sheet.reset_dimensions()  # Some programs state fewer rows than they write.
-    return islice(sheet.iter_rows(), _SHEET_ROWS)
+    rows = islice(sheet.iter_rows(), _SHEET_ROWS)
+    return iter(lambda: _quietly(next, rows, None), None)
+
+
+def _quietly(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """openpyxl warns that it will remove styles and drop-down lists. We only read."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return call(*arguments, **options)
 
 
 def _values(path: Path, sheet: Any) -> Rows:

@@ -31,11 +31,13 @@ class Reading:
     """How a source's tables are read.
 
     :param known: Names that are taken for classes, whatever they look like.
+    :param subset: The user has chosen the classes, so other labels do not matter.
     """
 
     text_column: str | None = None
     label_column: str | None = None
     known: Collection[str] = ()
+    subset: bool = False
 
 
 @dataclass
@@ -84,7 +86,9 @@ def read_tables(path: Path, modality: str, reading: Reading) -> Source:
             notes.append(f"{len(unused)} table(s) are not used: {listed(unused)}")
     parts = [_samples(file, modality, reading) for file in files]
     counts = Counter(label for part in parts for _, label in part.rows.values())
-    known = set(map(labels.as_whole_number, reading.known))
+    known = set(
+        map(labels.as_whole_number, counts if reading.subset else reading.known)
+    )
     new = {label for label in counts if labels.as_whole_number(label) not in known}
     marks = labels.missing_marks(counts) & new
     names = labels.spellings(label for label in counts if label not in marks)
@@ -92,7 +96,7 @@ def read_tables(path: Path, modality: str, reading: Reading) -> Source:
         kept = {label: counts[label] for label in names}
         labels.check_classes(str(path), parts[0].columns[1], kept)
 
-    splits, unreadable = [], {}
+    splits, unreadable = [], dict[str, str]()
     for part in parts:
         samples = []
         for place, (value, label) in part.rows.items():

@@ -57,70 +57,67 @@ class Listing:
 
 def list_folder(root: Path) -> Listing:
     """List a folder and those it links to, in the same order on every system."""
-    found, seen = Listing(), set()
-    # Of several ways to one folder, the first in this order is kept: one inside a
-    # train or test folder, and then the one through the fewest links.
-    waiting: list[tuple[bool, int, Parts]] = [(True, 0, ())]
-    while waiting:
-        outside, links, parts = heapq.heappop(waiting)
-        here = root.joinpath(*parts).resolve()
-        if here in seen:
-            found.repeated.append(parts)
-            continue
-        seen.add(here)
-        for entry in _entries(here):
-            path, name = (*parts, entry.name), entry.name.casefold()
-            if os.path.isdir(entry):
-                link = entry.is_symlink()
-                if not (link and here.is_relative_to(Path(entry).resolve())):  # A loop.
-                    split = name in (*TRAIN_NAMES, *TEST_NAMES)
-                    heapq.heappush(waiting, (outside and not split, links + link, path))
-            elif name.endswith(IMAGE_SUFFIXES):
-                found.images.append(path)
-            elif not os.path.exists(entry):
-                found.broken.append(path)
-            elif not name.endswith(_DOCUMENTS):
-                (found.images if _is_image(entry) else found.others).append(path)
+    found = Listing()
+    for kind, parts in _walk(root, splits_first=True):
+        getattr(found, kind).append(parts)
     found.images.sort(key=lambda parts: class_name("\0".join(parts)))
     return found
 
 
 def walk_images(root: Path) -> Iterator[Path]:
     """Yield the images below a folder by name, holding one folder's names at a time."""
-    waiting, seen = [root], set()
+    found = _walk(root, splits_first=False)
+    return (root.joinpath(*parts) for kind, parts in found if kind == "images")
+
+
+def _walk(root: Path, splits_first: bool) -> Iterator[tuple[str, Parts]]:
+    """Yield the paths below a folder, each with its field of :class:`Listing`.
+
+    :param splits_first: Of several ways to one folder, take one inside a train or test
+        folder, and then the one through the fewest links. Otherwise the first by name.
+    """
+    seen = set()
+    waiting: list[tuple[bool, int, Parts]] = [(splits_first, 0, ())]
     while waiting:
-        if (real := (here := waiting.pop()).resolve()) in seen:
+        outside, links, parts = heapq.heappop(waiting)
+        if (here := root.joinpath(*parts).resolve()) in seen:
+            yield "repeated", parts
             continue
-        seen.add(real)
-        folders = []
-        for name in sorted(os.listdir(here)):
-            path, folded = os.path.join(here, name), name.casefold()
-            if name.startswith(_CLUTTER):
-                continue
+        seen.add(here)
+        for name in _names(here):
+            path, below, folded = (
+                os.path.join(here, name),
+                (*parts, name),
+                name.casefold(),
+            )
             if os.path.isdir(path):
-                folders.append(Path(path))
-            elif folded.endswith(IMAGE_SUFFIXES) or (
-                not folded.endswith(_DOCUMENTS) and _is_image(path)
-            ):
-                yield Path(path)
-        waiting += reversed(folders)
+                link = os.path.islink(path)
+                if not (link and here.is_relative_to(Path(path).resolve())):  # A loop.
+                    split = folded in (*TRAIN_NAMES, *TEST_NAMES)
+                    rank = outside and not split, links + (link and splits_first)
+                    heapq.heappush(waiting, (*rank, below))
+            elif folded.endswith(IMAGE_SUFFIXES):
+                yield "images", below
+            elif not os.path.exists(path):
+                yield "broken", below
+            elif not folded.endswith(_DOCUMENTS):
+                yield "images" if _is_image(path) else "others", below
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _names(folder: Path) -> list[str]:
     try:
-        with os.scandir(folder) as entries:
-            return [entry for entry in entries if not entry.name.startswith(_CLUTTER)]
+        return sorted(n for n in os.listdir(folder) if not n.startswith(_CLUTTER))
     except OSError as error:
         reason = f"cannot be listed ({error.strerror})"
         remedy = "check that it exists and is readable"
         raise refusal(str(folder), reason, remedy) from error
 
 
-def _is_image(entry: os.DirEntry[str] | str) -> bool:
-    if not os.path.isfile(entry):  # Opening a pipe would wait for ever.
+def _is_image(path: str) -> bool:
+    if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         return False
     try:
-        Image.open(os.fspath(entry), formats=_FORMATS).close()
+        Image.open(path, formats=_FORMATS).close()
     except Image.DecompressionBombError:
         return True  # Decoding will name it.
     except (OSError, ValueError):

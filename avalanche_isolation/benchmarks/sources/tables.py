@@ -17,8 +17,8 @@ from .source import plain_text
 # Where a folder has one table in several formats, the first of these is read.
 _READERS = {
     ".csv": formats.delimited_rows,
-    ".jsonl": formats.json_lines_rows,
-    ".ndjson": formats.json_lines_rows,
+    ".jsonl": formats.json_rows,
+    ".ndjson": formats.json_rows,
     ".tsv": formats.delimited_rows,
     ".json": formats.json_rows,
     ".parquet": formats.parquet_rows,
