@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from .._errors import Problem, raise_any, refusal
+from .._files import readable
 from .info import SourceInfo
 from .options import Options
 from .outputs import Outputs, class_outputs, mask_classes, mask_outputs, vector_outputs
@@ -18,7 +19,7 @@ from .sources.cache import Pixels
 from .sources.decoding import decode_source, originals
 from .sources.images import Format
 from .sources.sampling import limit, split_off_groups
-from .sources.source import Source, digest, encodable, listed
+from .sources.source import Source, digest, listed
 
 Inputs = Pixels | list[str]
 _THUMBNAIL = (32, 32)
@@ -70,7 +71,7 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
         contents = _images(source, wanted, options)
     else:
         contents = _texts(source, wanted)
-    unreadable = {encodable(place): why for place, why in contents.unreadable.items()}
+    unreadable = {readable(place): why for place, why in contents.unreadable.items()}
     if not options.skip_unreadable:
         files = options.tokenizer is None and not source.unreadable
         verbs = "repair, shrink" if files else "correct"
@@ -101,10 +102,10 @@ def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Se
     notes += _absences(outputs.names, portions, options)
     notes += _copies(groups, contents.labels[0], options.noun)
     notes += _overlaps(source, portions, options)
-    name = encodable(source.name)
+    name = readable(source.name)
     info = SourceInfo(
         name,
-        source.file and encodable(source.file),
+        source.file and readable(source.file),
         source.sha256 or contents.sha256,
         train=len(rows["train"]),
         valid=len(rows.get("valid", ())),

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..._errors import IsolationError, Problem, raise_any, refusal
+from ..._files import file_hash
 from .images import check_pixels
 from .source import (
     TEST_NAMES,
@@ -24,7 +25,6 @@ from .source import (
     class_name,
     digest,
     distinct_names,
-    file_hash,
     listed,
     sorted_classes,
 )

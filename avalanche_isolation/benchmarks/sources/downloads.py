@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchvision.datasets.utils import download_url, extract_archive
 
-from .source import file_hash
+from ..._files import file_hash
 
 
 def fetch(download: Callable[[Path], object], root: Path, paths: Sequence[str]) -> None:
