@@ -166,7 +166,7 @@ class StreamDataset(TaskAwareSupervisedClassificationDataset):
             frozen_transform_groups=TransformGroups(transforms),
             collate_fn=partial(_collate, join),
         )
-        return dataset._knowing(groups)
+        return dataset._with_groups(groups)
 
     def __getitem__(self, at: Any) -> Any:
         source = self.direct
@@ -177,7 +177,7 @@ class StreamDataset(TaskAwareSupervisedClassificationDataset):
     def subset(self, indices: Sequence[int]) -> StreamDataset:
         at = np.asarray(indices, np.int64)
         dataset = super().subset(at.tolist())
-        return dataset._knowing(
+        return dataset._with_groups(
             self.groups
             and {
                 name: replace(group, rows=group.rows[at], targets=group.targets[at])
@@ -186,12 +186,12 @@ class StreamDataset(TaskAwareSupervisedClassificationDataset):
         )
 
     def with_transforms(self, group_name: str) -> StreamDataset:
-        return super().with_transforms(group_name)._knowing(self.groups)
+        return super().with_transforms(group_name)._with_groups(self.groups)
 
     def _shallow_clone_dataset(self) -> StreamDataset:
-        return super()._shallow_clone_dataset()._knowing(None)
+        return super()._shallow_clone_dataset()._with_groups(None)
 
-    def _knowing(self, groups: dict[str, Rows] | None) -> StreamDataset:
+    def _with_groups(self, groups: dict[str, Rows] | None) -> StreamDataset:
         self.groups = groups
         current = self._flat_data._transform_groups.current_group
         self.direct = groups.get(current) if groups else None

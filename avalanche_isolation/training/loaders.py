@@ -37,9 +37,8 @@ def loader_options(given: Mapping[str, Any], *left_out: str) -> dict[str, Any]:
 def argument_problems(given: Mapping[str, Any]) -> list[Problem]:
     """Check the keywords of ``train`` or ``eval``."""
     remedy = "set the strategy's train_mb_size and eval_mb_size"
-    return [Problem("batch_size", "it would be ignored", remedy)] * (
-        "batch_size" in given
-    )
+    problem = Problem("batch_size", "it would be ignored", remedy)
+    return [problem] if "batch_size" in given else []
 
 
 def make_loader(dataset: Any, size: int, options: Mapping[str, Any]) -> Any:
@@ -59,39 +58,36 @@ def make_loader(dataset: Any, size: int, options: Mapping[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Within:
-    """A user's sampler, for a subset of the dataset that it was made for."""
+class _SubsetSampler:
+    """A user's sampler, for a subset of the dataset that it was made for.
+
+    :param places: Where each row of the subset is in it.
+    :param share: The subset's share of the rows, or ``None`` for a batch sampler.
+    """
 
     sampler: Any
     places: dict[int, int]
-    share: float
+    share: float | None
 
     def __len__(self) -> int:
-        return max(round(len(self.sampler) * self.share), 1)
+        return max(round(len(self.sampler) * (self.share or 1)), 1)
 
     def _rows(self, rows: Iterable[Any]) -> Iterator[int]:
         return (self.places[int(row)] for row in rows if int(row) in self.places)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rows(self.sampler)
-
-
-class _BatchesWithin(_Within):
-    def __iter__(self) -> Iterator[Any]:
+        if self.share is not None:
+            return self._rows(self.sampler)
         return filter(None, (list(self._rows(batch)) for batch in self.sampler))
 
 
 def within(options: Mapping[str, Any], rows: list[int], total: int) -> dict[str, Any]:
     """Options whose samplers skip all but ``rows``, for the subset of those rows."""
     changed = dict(options)
-    if len(rows) < total and options.keys() & SAMPLING:
-        places = {row: place for place, row in enumerate(rows)}
-        if options.get("sampler") is not None:
-            changed["sampler"] = _Within(options["sampler"], places, len(rows) / total)
-        if options.get("batch_sampler") is not None:
-            changed["batch_sampler"] = _BatchesWithin(
-                options["batch_sampler"], places, 1
-            )
+    for name, share in ("sampler", len(rows) / max(total, 1)), ("batch_sampler", None):
+        if len(rows) < total and options.get(name) is not None:
+            places = {row: place for place, row in enumerate(rows)}
+            changed[name] = _SubsetSampler(options[name], places, share)
     return changed
 
 

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from avalanche_isolation.subnets.modules import averaging, running_norms
 from avalanche_isolation.subnets.randomness import seeded
 
-_BATCHES = 16
+_BATCHES = 16  # As many as an isolated task's norms are measured on.
 
 
 class NormCalibrationPlugin(SupervisedPlugin):

@@ -21,7 +21,7 @@ from avalanche_isolation.subnets.active.freezing import at_chance
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training.isolation.data import Samples, labels_of
 
-_SAMPLES = 128
+_SAMPLES = 128  # Of each task, whose outputs are compared.
 
 
 class _Stop(BaseException):
@@ -42,7 +42,9 @@ def _require(holds: object, promise: str) -> None:
         raise AssertionError(promise)
 
 
-class _Check:
+class _Runs:
+    """A reference run, and the checks that compare other runs with it."""
+
     def __init__(
         self,
         method: Callable[..., Any],
@@ -79,16 +81,18 @@ class _Check:
         x = batches.select(self.batches[index][0], rows)
         return model.eval()(x, labels_of(self.stream[index])[0])
 
-    def same(self, model: IsolatedModel, tasks: range, promise: str) -> None:
+    def require_same(self, model: IsolatedModel, tasks: range, promise: str) -> None:
         for index in tasks:
             equal = torch.equal(self.output(model, index), self.expected[index])
             _require(equal, f"{promise}: task {index} answers differently")
 
-    def learning(self) -> None:
+    def check_learning(self) -> None:
         model = self.reference.model
         for index, (_, y) in enumerate(self.batches):
             self.train(self.reference, index)
-            self.same(model, range(index), "Later training must not change a task")
+            self.require_same(
+                model, range(index), "Later training must not change a task"
+            )
             self.expected.append(output := self.output(model, index))
             learned = not at_chance(model.objective, [(output, y)])
             _require(learned, f"Each task must be learned: task {index} is at chance")
@@ -96,27 +100,29 @@ class _Check:
             close = torch.allclose(alone, output[:1], rtol=1e-3, atol=1e-3)
             _require(close, "A prediction must not depend on its batch")
 
-    def repeating(self, path: Path) -> None:
+    def check_repeating(self, path: Path) -> None:
         """A second run is evaluated, interrupted and resumed, and must end the same."""
         strategy = self.build(eval_every=1)
         self.train(strategy, 0)
         promise = "Equal seeds must give equal results, with or without evaluation"
-        self.same(strategy.model, range(1), promise)
+        self.require_same(strategy.model, range(1), promise)
         strategy.save(path)
         strategy = self.build()
         strategy.restore(path)
         self.interrupt.armed = True
         with suppress(_Stop):
             self.train(strategy, 1)
-        self.same(strategy.model, range(1), "An interruption must leave tasks intact")
+        self.require_same(
+            strategy.model, range(1), "An interruption must leave tasks intact"
+        )
         for index in range(1, len(self.stream)):
             self.train(strategy, index)
         promise = (
             "A run that was restored and interrupted must end like an unbroken one"
         )
-        self.same(strategy.model, range(len(self.stream)), promise)
+        self.require_same(strategy.model, range(len(self.stream)), promise)
 
-    def storing(self, path: Path) -> None:
+    def check_storing(self, path: Path) -> None:
         model, tasks = self.reference.model, range(len(self.stream))
         model.save(path)
         usage, data = model.usage(), path.read_bytes()
@@ -127,7 +133,7 @@ class _Check:
         loaded = IsolatedModel.load(
             path, self.network().to(self.reference.device), **own
         )
-        self.same(loaded, tasks, "A saved model must come back whole")
+        self.require_same(loaded, tasks, "A saved model must come back whole")
         extra = model.dispatcher.store.layout.calling.arguments
         for index in tasks:
             with torch.no_grad():
@@ -137,7 +143,9 @@ class _Check:
             equal = torch.equal(batches.main_output(output), self.expected[index])
             _require(equal, f"An export must answer as task {index} does")
         loaded.forget(0)
-        self.same(loaded, tasks[1:], "Forgetting a task must not change another")
+        self.require_same(
+            loaded, tasks[1:], "Forgetting a task must not change another"
+        )
 
 
 def check_strategy(
@@ -174,9 +182,7 @@ def check_strategy(
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "No loggers specified")
-        check = _Check(
-            method, network or (lambda: LightCNN(8, image_size=8)), benchmark
-        )
-        check.learning()
-        check.repeating(Path(folder, "run"))
-        check.storing(Path(folder, "model"))
+        runs = _Runs(method, network or (lambda: LightCNN(8, image_size=8)), benchmark)
+        runs.check_learning()
+        runs.check_repeating(Path(folder, "run"))
+        runs.check_storing(Path(folder, "model"))

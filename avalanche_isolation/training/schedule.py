@@ -23,11 +23,11 @@ class LinearDecayPlugin(SupervisedPlugin):
         step = clock.train_epoch_iterations // stepping.accumulate
         within = step / stepping.steps(len(strategy.dataloader))
         left = 1 - (clock.train_exp_epochs + within) / strategy.train_epochs
-        self._rates = [group["lr"] for group in strategy.optimizer.param_groups]
+        self._full_lrs = [group["lr"] for group in strategy.optimizer.param_groups]
         for group in strategy.optimizer.param_groups:
             group["lr"] = group["lr"] * max(left, 0.0)
 
     def after_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         groups = strategy.optimizer.param_groups
-        for group, rate in zip(groups, self._rates, strict=True):
-            group["lr"] = rate
+        for group, lr in zip(groups, self._full_lrs, strict=True):
+            group["lr"] = lr

@@ -62,7 +62,7 @@ def full_copy(*, plugins: list[Any], **options: Any) -> Independent:
 
 class _JointHead(GraftsHead):
     def _learning(self, strategy: Any) -> tuple[nn.Module, list[Any]]:
-        return strategy.model, list(strategy._together)
+        return strategy.model, list(strategy._experiences)
 
 
 class JointCopy(Joint):

@@ -6,16 +6,18 @@ strategies, they take ``head``, ``objective``, ``precision``, ``accumulate`` and
 ``restore(path)`` continues it in a new strategy that was built with the same arguments.
 """
 
+from avalanche_isolation.training.baselines.classifiers import (
+    NearestMean,
+    RanPAC,
+    StreamingLDA,
+)
 from avalanche_isolation.training.baselines.ewc import FairEWC
 from avalanche_isolation.training.baselines.fine_tuning import FineTuning
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.independent import Independent
 from avalanche_isolation.training.baselines.joint import Joint
 from avalanche_isolation.training.baselines.lwf import FairLwF
-from avalanche_isolation.training.baselines.nearest_mean import NearestMean
 from avalanche_isolation.training.baselines.packnet import FairPackNet
-from avalanche_isolation.training.baselines.ranpac import RanPAC
-from avalanche_isolation.training.baselines.streaming_lda import StreamingLDA
 
 __all__ = [
     "FairEWC",

@@ -14,6 +14,7 @@ from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.supervised import Naive
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import Required
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
@@ -36,11 +37,24 @@ from avalanche_isolation.training.isolation.data import (
     position,
     prepared_targets,
 )
-from avalanche_isolation.training.isolation.signatures import inherit_arguments
+from avalanche_isolation.training.isolation.signatures import (
+    LoopOptions,
+    inherit_arguments,
+)
 from avalanche_isolation.training.loop import Precision, WholeBatches
 from avalanche_isolation.training.norms import NormCalibrationPlugin, SingleSamplePlugin
 
+EPOCHS = 9
 _BUILD_ALIKE = "build the strategy as it was built then"
+
+
+class BaselineOptions(LoopOptions, total=False):
+    """The arguments of :class:`Baseline` but for ``model``, for ``Unpack``."""
+
+    optimizer: Required[Optimizer]
+    objective: str | Objective | None
+    train_epochs: int
+    plugins: Sequence[Any] | None
 
 
 class Baseline(WholeBatches, Naive):
@@ -59,9 +73,11 @@ class Baseline(WholeBatches, Naive):
     """
 
     _needs_whole_tasks = False
+    _stored_name = "Baseline"  # In files. A user's class is stored under its own name.
 
-    def __init_subclass__(cls, **kwargs: Any):
+    def __init_subclass__(cls, stored_name: str | None = None, **kwargs: Any):
         super().__init_subclass__(**kwargs)
+        cls._stored_name = stored_name or cls.__name__
         parent = next(c for c in cls.__mro__[1:] if issubclass(c, Baseline))
         inherit_arguments(cls, parent)
 
@@ -73,7 +89,7 @@ class Baseline(WholeBatches, Naive):
         objective: str | Objective | None = None,
         criterion: Any = None,
         train_mb_size: int = 64,
-        train_epochs: int = 9,
+        train_epochs: int = EPOCHS,
         eval_mb_size: int | None = 256,
         device: str | torch.device = "cpu",
         plugins: Sequence[Any] | None = None,
@@ -89,7 +105,7 @@ class Baseline(WholeBatches, Naive):
         self.objective = as_objective(objective or "classification")
         # A single head under the user's own loss may have any targets.
         self._any_targets = objective is None and criterion is not None
-        self._collating: dict[str, Any] = {}
+        self._collate_options: dict[str, Any] = {}
         self._whole_output: Any = None
         super().__init__(
             model=model,
@@ -124,17 +140,17 @@ class Baseline(WholeBatches, Naive):
         super()._before_training_exp(**kwargs)
 
     def _loader(self, size: int, options: dict[str, Any]) -> Any:
-        self._collating = {k: v for k, v in options.items() if k == "collate_fn"}
+        self._collate_options = {k: v for k, v in options.items() if k == "collate_fn"}
         return super()._loader(size, options)
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         if not isinstance(self.model, PerTask):
             return super().model_adaptation(model)
-        self.model._collating = self._collating
+        self.model._collate_options = self._collate_options
         try:
             return super().model_adaptation(model)
         finally:
-            self.model._collating = {}  # The user's function may not pickle.
+            self.model._collate_options = {}  # The user's function may not pickle.
 
     def _to_device(self) -> None:
         if not self._any_targets:
@@ -142,8 +158,8 @@ class Baseline(WholeBatches, Naive):
             self.mbatch = [x, prepared_targets(y, self.objective), *rest]
         super()._to_device()
 
-    def _tasks(self) -> list[int]:
-        """The parts of the model that the present batch needs."""
+    def _batch_tasks(self) -> list[int]:
+        """The tasks whose heads or networks the present batch needs."""
         if self.told_experience:
             return [position(self.experience)]
         if len(self.mbatch) < 3:
@@ -151,7 +167,7 @@ class Baseline(WholeBatches, Naive):
         return self.mb_task_id.unique().tolist()
 
     def _logits(self) -> Tensor:
-        if isinstance(self.model, PerTask) and len(tasks := self._tasks()) == 1:
+        if isinstance(self.model, PerTask) and len(tasks := self._batch_tasks()) == 1:
             self._whole_output = self.model(self.mb_x, tasks[0], _whole=True)
         elif is_multi_task_module(self.model):
             self._whole_output = self.model(self.mb_x, self.mb_task_id)
@@ -187,7 +203,7 @@ class Baseline(WholeBatches, Naive):
 
     def make_optimizer(self, **kwargs: Any) -> None:
         if isinstance(self.model, TaskHeads):
-            self.model._join(self.optimizer)
+            self.model._add_heads_to(self.optimizer)
         super().make_optimizer(**kwargs)
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
@@ -198,21 +214,23 @@ class Baseline(WholeBatches, Naive):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, between experiences, what :meth:`restore` needs to carry on."""
         saved = {
-            "method": type(self).__name__,
+            "method": self._stored_name,
             "objective": describe_objective(self.objective)["name"],
-            "layout": self.model._layout() if isinstance(self.model, PerTask) else None,
+            "layout": self.model._heads_state()
+            if isinstance(self.model, PerTask)
+            else None,
             "state": self.model.state_dict(),
             "clock": vars(self.clock),
             "schedule": other_plugins.schedule_state(self),
             "random": random_state(),
-            "memory": self._memory(),
+            "memory": self._extra_state(),
         }
         files.write(path, {"baseline": saved})
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file of :meth:`save`, in a new strategy built alike."""
         place, saved = os.fspath(path), checkpoints.read(path)
-        own = type(self).__name__, describe_objective(self.objective)["name"]
+        own = self._stored_name, describe_objective(self.objective)["name"]
         if (saved["method"], saved["objective"]) != own:
             reason = f"it was saved by {saved['method']}, for {saved['objective']}"
             raise refusal(place, reason, _BUILD_ALIKE)
@@ -220,7 +238,7 @@ class Baseline(WholeBatches, Naive):
             raise refusal("restore", "this strategy has trained", "build a new one")
         try:
             if isinstance(self.model, PerTask) and saved["layout"]:
-                self.model._lay_out(saved["layout"])
+                self.model._load_heads_state(saved["layout"])
             self.model.load_state_dict(saved["state"])
             if saved["schedule"]:
                 other_plugins.set_schedule_state(self, saved["schedule"])
@@ -230,12 +248,12 @@ class Baseline(WholeBatches, Naive):
         self.model.to(self.device)
         for counter, value in saved["clock"].items():
             setattr(self.clock, counter, value)
-        self._recall(saved["memory"])
+        self._load_extra_state(saved["memory"])
         set_random_state(saved["random"])
 
-    def _memory(self) -> dict[str, Tensor]:
+    def _extra_state(self) -> dict[str, Tensor]:
         """Return what the method keeps outside the model."""
         return {}
 
-    def _recall(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take back what :meth:`_memory` gave."""
+    def _load_extra_state(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take back what :meth:`_extra_state` gave."""

@@ -22,11 +22,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         return old
     tree = files.read(path)
     if "baseline" not in tree:
-        reason, remedy = (
-            "it holds an isolated model",
-            "give a file of a baseline's save",
-        )
-        raise refusal(os.fspath(path), reason, remedy)
+        remedy = "give a file of a baseline's save"
+        raise refusal(os.fspath(path), "it holds an isolated model", remedy)
     return tree["baseline"]
 
 

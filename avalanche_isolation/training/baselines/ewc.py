@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from avalanche_isolation.training.baselines.fine_tuning import (
 )
 
 
-class _Plugin(EWCPlugin):
+class _Penalty(EWCPlugin):
     def before_backward(self, strategy: FairEWC, **kwargs: Any) -> None:
         # Avalanche's sum starts on the CPU, so each step would wait for the device.
         penalty = torch.zeros((), device=strategy.device)
@@ -39,7 +39,7 @@ class _Plugin(EWCPlugin):
         self.saved_params[index] = copy_params_dict(strategy.model)
 
 
-class FairEWC(FineTuning):
+class FairEWC(FineTuning, stored_name="FairEWC"):
     """:class:`FineTuning` with Avalanche's EWC, one penalty for each experience.
 
     All tasks share BatchNorm's running statistics, which no penalty protects. The
@@ -51,21 +51,18 @@ class FairEWC(FineTuning):
     """
 
     def __init__(
-        self,
-        *,
-        ewc_lambda: float = 100.0,
-        plugins: Sequence[Any] | None = None,
-        **options: Unpack[FineTuningOptions],
+        self, *, ewc_lambda: float = 100.0, **options: Unpack[FineTuningOptions]
     ):
         raise_any(check_number("ewc_lambda", ewc_lambda, "[0, inf)"))
-        plugin = _Plugin(ewc_lambda)
+        plugin = _Penalty(ewc_lambda)
         self._stores = {"anchor": plugin.saved_params, "fisher": plugin.importances}
-        super().__init__(plugins=[*(plugins or ()), plugin], **options)
+        options["plugins"] = [*(options.get("plugins") or ()), plugin]
+        super().__init__(**options)
 
     def _fisher(self, workers: int) -> dict[str, ParamData]:
         """Avalanche's estimate, for any objective and any kind of batch."""
         data, sums = self.experience.dataset, zerolike_params_dict(self.model)
-        options = {"collate_fn": data.collate_fn, **self._collating}
+        options = {"collate_fn": data.collate_fn, **self._collate_options}
         loader = DataLoader(data, self.train_mb_size, num_workers=workers, **options)
         self.model.eval()
         with eval_mode_backward(self.model):
@@ -82,7 +79,7 @@ class FairEWC(FineTuning):
             total.data /= float(len(loader))
         return sums
 
-    def _memory(self) -> dict[str, Tensor]:
+    def _extra_state(self) -> dict[str, Tensor]:
         return {
             f"{kind}/{experience}/{name}": value.data
             for kind, store in self._stores.items()
@@ -90,7 +87,7 @@ class FairEWC(FineTuning):
             for name, value in values.items()
         }
 
-    def _recall(self, tensors: Mapping[str, Tensor]) -> None:
+    def _load_extra_state(self, tensors: Mapping[str, Tensor]) -> None:
         for key, value in tensors.items():
             kind, experience, name = key.split("/", 2)
             self._stores[kind][int(experience)][name] = ParamData(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from avalanche_isolation._errors import refusal
@@ -18,9 +17,10 @@ from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
 from avalanche_isolation.subnets.heads import ABSENT
 from avalanche_isolation.subnets.modules import in_mode, running_norms
 from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.training.baselines.base import Baseline
+from avalanche_isolation.training.baselines.base import Baseline, BaselineOptions
 from avalanche_isolation.training.isolation.data import Samples, labels_of
-from avalanche_isolation.training.isolation.signatures import LoopOptions
+
+_BATCH = 64  # The samples whose features are computed at once.
 
 
 class Statistics(nn.Module):
@@ -92,24 +92,15 @@ class OnFrozenFeatures(Baseline):
         self,
         *,
         model: nn.Module,
-        optimizer: Optimizer,
         adapt: bool = False,
         head: HeadPaths = None,
-        train_epochs: int = 9,
-        plugins: Sequence[Any] | None = None,
-        **options: Unpack[LoopOptions],
+        **options: Unpack[BaselineOptions],
     ):
         path = guess_head(model, head).paths[0]
         if not isinstance(layer := model.get_submodule(path), nn.Linear):
             raise refusal(path, "it is no linear layer", "name the head with head=")
         statistics = self._statistics(layer.in_features, layer.out_features)
-        super().__init__(
-            model=_OnFeatures(model, path, statistics),
-            optimizer=optimizer,
-            train_epochs=train_epochs,
-            plugins=plugins,
-            **options,
-        )
+        super().__init__(model=_OnFeatures(model, path, statistics), **options)
         self.adapt = adapt
 
     def _statistics(self, width: int, classes: int) -> Statistics:
@@ -119,18 +110,16 @@ class OnFrozenFeatures(Baseline):
         self, experience: Any, eval_streams: Any = None, **kwargs: Any
     ) -> None:
         if labels_of(experience) != [0]:
-            reason = (
-                f"{type(self).__name__} has one label space, and this has task labels"
-            )
+            name = type(self).__name__
+            reason = f"{name} has one label space, and this has task labels"
             raise refusal("experience", reason, 'use scenario="class" or "domain"')
         adapts = self.adapt and not self.model.statistics.counts.any()
         if adapts:
             SupervisedTemplate._train_exp(self, experience, eval_streams, **kwargs)
         self.dataloader = ()  # So nothing measures BatchNorm on later experiences.
         with seeded("features"):
-            samples = Samples(
-                experience.dataset.eval(), 64, self.objective, self.device
-            )
+            data = experience.dataset.eval()
+            samples = Samples(data, _BATCH, self.objective, self.device)
             rows = [(self.model.features(x), y) for x, y in samples()]
         features, y = map(torch.cat, zip(*rows, strict=True))
         if int(y.max()) >= len(self.model.statistics.counts):
@@ -138,3 +127,6 @@ class OnFrozenFeatures(Baseline):
             raise refusal("head", reason, "build it with an output for every class")
         self.model.statistics.add(features, y)
         self.model.solved = None
+
+    def _load_extra_state(self, tensors: Mapping[str, Tensor]) -> None:
+        self.model.solved = None  # An evaluation before the restore has solved it.

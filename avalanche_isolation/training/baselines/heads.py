@@ -19,7 +19,7 @@ from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.training.baselines.per_task import PerTask, put
 
 
-class _Parts(nn.Module):
+class _SplitHead(nn.Module):
     """A head of several modules or tensors, each under its number."""
 
     def __init__(self, parts: list[Any]):
@@ -70,11 +70,11 @@ class TaskHeads(PerTask):
             parts.append(part := getattr(self.body.get_submodule(parent), leaf))
             put(self.body, place, None if isinstance(part, Tensor) else nn.Identity())
         alone = len(parts) == 1 and isinstance(parts[0], nn.Module)
-        return parts[0] if alone else _Parts(parts)
+        return parts[0] if alone else _SplitHead(parts)
 
     def _put_in(self, head: nn.Module) -> None:
         for number, place in enumerate(self._places):
-            part = getattr(head, str(number)) if isinstance(head, _Parts) else head
+            part = getattr(head, str(number)) if isinstance(head, _SplitHead) else head
             put(self.body, place, part)
 
     @contextmanager
@@ -102,7 +102,7 @@ class TaskHeads(PerTask):
         self._new_head(self.body, width)
         self.heads[str(task)] = self._take_out().train(self.training)
 
-    def _join(self, optimizer: torch.optim.Optimizer) -> None:
+    def _add_heads_to(self, optimizer: torch.optim.Optimizer) -> None:
         """Put new heads in the groups of the original, which Avalanche cannot guess."""
         groups = optimizer.param_groups
         place = {id(p): group for group in groups for p in group["params"]}

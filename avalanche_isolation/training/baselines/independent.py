@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from avalanche_isolation.subnets import batches
@@ -14,9 +12,8 @@ from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.modules import clone
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.baselines.base import Baseline
+from avalanche_isolation.training.baselines.base import Baseline, BaselineOptions
 from avalanche_isolation.training.baselines.per_task import PerTask
-from avalanche_isolation.training.isolation.signatures import LoopOptions
 
 
 class _SeparateNetworks(PerTask):
@@ -43,7 +40,7 @@ class _SeparateNetworks(PerTask):
         return batches.call(self.networks[list(self.widths).index(task)], x)
 
 
-class Independent(Baseline):
+class Independent(Baseline, stored_name="Independent"):
     """Train a copy of the network, from its given weights, on each experience.
 
     On a pretrained network that is a fully fine-tuned copy for each task.
@@ -61,20 +58,11 @@ class Independent(Baseline):
         self,
         *,
         model: nn.Module,
-        optimizer: Optimizer,
         head: HeadPaths = None,
-        objective: str | Objective | None = None,
-        train_epochs: int = 9,
-        plugins: Sequence[Any] | None = None,
-        **options: Unpack[LoopOptions],
+        **options: Unpack[BaselineOptions],
     ):
-        super().__init__(
-            model=_SeparateNetworks(model, head, objective or "classification"),
-            optimizer=optimizer,
-            train_epochs=train_epochs,
-            plugins=plugins,
-            **options,
-        )
+        objective = options.get("objective") or "classification"
+        super().__init__(model=_SeparateNetworks(model, head, objective), **options)
         self.optimized_param_id = dict(model.named_parameters())
 
     def make_optimizer(self, **kwargs: Any) -> None:

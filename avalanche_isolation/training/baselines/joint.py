@@ -22,7 +22,7 @@ class _Union(ConcatDataset[Any]):
         self.collate_fn = datasets[0].collate_fn
 
 
-class Joint(FineTuning):
+class Joint(FineTuning, stored_name="Joint"):
     """Train on all the experiences given to :meth:`train` at once, in mixed batches.
 
     It is no continual learner: it shows what one network of this size can hold. An
@@ -31,22 +31,22 @@ class Joint(FineTuning):
     """
 
     experience: Any
-    _together: tuple[Any, ...] = ()
+    _experiences: tuple[Any, ...] = ()
     _needs_whole_tasks = True
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> Any:
         many = isinstance(experiences, Iterable)
-        self._together = tuple(experiences if many else [experiences])
+        self._experiences = tuple(experiences if many else [experiences])
         try:
-            return super().train(self._together[-1:], eval_streams, **kwargs)
+            return super().train(self._experiences[-1:], eval_streams, **kwargs)
         finally:
-            self._together = ()
+            self._experiences = ()
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         if self.is_training and isinstance(self.model, TaskHeads):
             last = self.experience
             try:
-                for experience in self._together:
+                for experience in self._experiences:
                     self.experience = experience
                     super().model_adaptation(model)
             finally:
@@ -59,7 +59,7 @@ class Joint(FineTuning):
         return super().model_adaptation(model)
 
     def make_train_dataloader(self, **kwargs: Any) -> None:
-        union = _Union([experience.dataset.train() for experience in self._together])
+        union = _Union([experience.dataset.train() for experience in self._experiences])
         options = {"shuffle": True, **loaders.loader_options(kwargs)}
         self.dataloader = loaders.make_loader(union, self.train_mb_size, options)
 
@@ -68,7 +68,7 @@ class Joint(FineTuning):
             return super()._logits()
         # The body gets the whole batch, since all tasks share BatchNorm's statistics.
         outputs = self.model.forward_all_tasks(self.mb_x)
-        tasks, labels = self._tasks(), self.mb_task_id
+        tasks, labels = self._batch_tasks(), self.mb_task_id
         self._whole_output = None
         # Picking from all heads' outputs needs no wait for the device.
         count = len(labels)

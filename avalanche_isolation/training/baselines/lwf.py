@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -48,14 +48,14 @@ class _Distillation(LearningWithoutForgetting):
         )
 
 
-class _Plugin(LwFPlugin):
+class _Distilling(LwFPlugin):
     def after_training_exp(self, strategy: FairLwF, **kwargs: Any) -> None:
         for task, label in strategy._trained_classes():
             self.lwf.prev_classes_by_task[int(task)].add(int(label))
         strategy._make_teacher()
 
 
-class FairLwF(FineTuning):
+class FairLwF(FineTuning, stored_name="FairLwF"):
     """:class:`FineTuning` with Avalanche's LwF, its teacher in evaluation mode.
 
     It distils class probabilities, so it refuses any objective but classification.
@@ -69,7 +69,6 @@ class FairLwF(FineTuning):
         *,
         alpha: float = 1.0,
         temperature: float = 2.0,
-        plugins: Sequence[Any] | None = None,
         **options: Unpack[FineTuningOptions],
     ):
         raise_any(
@@ -80,16 +79,19 @@ class FairLwF(FineTuning):
         if objective and not isinstance(as_objective(objective), Classification):
             reason = "LwF distils class probabilities, which only classification has"
             raise refusal("objective", reason, "use FairEWC (ewc in a study)")
-        plugin = _Plugin()
+        plugin = _Distilling()
         self._lwf = plugin.lwf = _Distillation(alpha, temperature)
-        super().__init__(plugins=[*(plugins or ()), plugin], **options)
+        options["plugins"] = [*(options.get("plugins") or ()), plugin]
+        super().__init__(**options)
 
     def _trained_classes(self) -> Iterable[tuple[int, int]]:
         """The pairs of task label and class in the present experience."""
         experience, data = self.experience, self.experience.dataset
         if hasattr(data, "targets") and hasattr(data, "targets_task_labels"):
             return set(zip(data.targets_task_labels, data.targets, strict=True))
-        classes = outputs_of(experience, self.objective, self.mb_y, self._collating)
+        classes = outputs_of(
+            experience, self.objective, self.mb_y, self._collate_options
+        )
         return itertools.product(labels_of(experience), classes or ())
 
     def _make_teacher(self) -> None:
@@ -99,13 +101,13 @@ class FairLwF(FineTuning):
         # Avalanche leaves it in training mode, where its norms drift.
         self._lwf.prev_model = teacher.eval()
 
-    def _memory(self) -> dict[str, Tensor]:
+    def _extra_state(self) -> dict[str, Tensor]:
         return {
             f"classes/{task}": torch.tensor(sorted(classes))
             for task, classes in self._lwf.prev_classes_by_task.items()
         }
 
-    def _recall(self, tensors: Mapping[str, Tensor]) -> None:
+    def _load_extra_state(self, tensors: Mapping[str, Tensor]) -> None:
         self._make_teacher()
         for key, classes in tensors.items():
             task = int(key.removeprefix("classes/"))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from avalanche.models.packnet import PackNetPlugin, WeightAndBiasPackNetModule
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from avalanche_isolation._errors import (
@@ -24,10 +22,13 @@ from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head
 from avalanche_isolation.subnets.modules import running_norms, slots
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.baselines.base import Baseline
+from avalanche_isolation.training.baselines.base import (
+    EPOCHS,
+    Baseline,
+    BaselineOptions,
+)
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.per_task import put
-from avalanche_isolation.training.isolation.signatures import LoopOptions
 
 _MOST_TASKS = 254  # Avalanche keeps owners in a byte, and 255 marks a pruned weight.
 
@@ -70,11 +71,8 @@ class _PackedNetwork(TaskHeads):
         places, packed = slots(self.body), {}
         for path, layer in self.body.named_modules():
             untied = len(places.get(f"{path}.weight", ())) == 1
-            if (
-                isinstance(layer, PLAIN_LAYERS)
-                and untied
-                and layer.weight.requires_grad
-            ):
+            plain = isinstance(layer, PLAIN_LAYERS)
+            if plain and untied and layer.weight.requires_grad:
                 packed[layer] = _PackedLayer(layer)
         for path, layer in list(self.body.named_modules(remove_duplicate=False)):
             if layer in packed:
@@ -90,7 +88,7 @@ class _PackedNetwork(TaskHeads):
         for layer in self._layers:
             layer.freeze_pruned()
 
-    def begin(self) -> None:
+    def start_task(self) -> None:
         """Open the free weights; whatever is not packed trains on one task only."""
         position = len(self.widths) - 1
         for layer in self._layers:
@@ -114,17 +112,17 @@ class _PackedNetwork(TaskHeads):
         return {task: self.logits(x, task) for task in self.widths}
 
 
-class _Plugin(PackNetPlugin):
+class _Pruning(PackNetPlugin):
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # Avalanche rebuilds the optimizer here, which drops parameter groups and
         # crashes under AdamW. `Baseline` has already cleared its state.
-        strategy.model.begin()
+        strategy.model.start_task()
 
     def _get_model(self, strategy: SupervisedTemplate) -> Any:
         return strategy.model
 
 
-class FairPackNet(Baseline):
+class FairPackNet(Baseline, stored_name="FairPackNet"):
     """Avalanche's PackNet layers and plugin, on a network that has norms.
 
     Heads are per experience and outside the packed part, and norms and biases
@@ -150,53 +148,45 @@ class FairPackNet(Baseline):
         self,
         *,
         model: nn.Module,
-        optimizer: Optimizer,
         expected_tasks: int,
         rate: float | None = None,
         post_prune_epochs: int | None = None,
         head: HeadPaths = None,
-        objective: str | Objective | None = None,
-        train_epochs: int = 9,
-        plugins: Sequence[Any] | None = None,
-        **options: Unpack[LoopOptions],
+        **options: Unpack[BaselineOptions],
     ):
+        epochs = options.get("train_epochs", EPOCHS)
         if post_prune_epochs is None:
-            post_prune_epochs = min(max(train_epochs // 3, 1), train_epochs - 1)
+            post_prune_epochs = min(max(epochs // 3, 1), epochs - 1)
         problems = check_count("post_prune_epochs", post_prune_epochs, 0) or (
-            check_number("post_prune_epochs", post_prune_epochs, f"[0, {train_epochs})")
+            check_number("post_prune_epochs", post_prune_epochs, f"[0, {epochs})")
         )
         problems += check_count("expected_tasks", expected_tasks) or (
             check_number("expected_tasks", expected_tasks, f"[1, {_MOST_TASKS}]")
         )
         if rate is not None:
             problems += check_number("rate", rate, "[0, 1)")
-        if any(group.get("weight_decay") for group in optimizer.param_groups):
+        if any(g.get("weight_decay") for g in options["optimizer"].param_groups):
             reason = "it moves the frozen weights of Avalanche's PackNet"
             remedy = "set it to 0 for this method, or use IsolatedPackNet"
             problems.append(Problem("weight_decay", reason, remedy))
         raise_any(problems)
-        self._rates = [
+        self._pruning_rates = [
             1 - 1 / left if rate is None else rate
             for left in range(expected_tasks, 0, -1)
         ]
-        super().__init__(
-            model=_PackedNetwork(model, head, objective or "classification"),
-            optimizer=optimizer,
-            train_epochs=train_epochs,
-            plugins=[*(plugins or ()), _Plugin(post_prune_epochs, self._rates)],
-            **options,
-        )
+        plugin = _Pruning(post_prune_epochs, self._pruning_rates)
+        options["plugins"] = [*(options.get("plugins") or ()), plugin]
+        objective = options.get("objective") or "classification"
+        super().__init__(model=_PackedNetwork(model, head, objective), **options)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        if self.clock.train_exp_counter >= len(self._rates):
-            raise refusal(
-                "expected_tasks",
-                f"all {len(self._rates)} experiences have been trained",
-                "give the length of the whole stream",
-            )
+        if self.clock.train_exp_counter >= len(self._pruning_rates):
+            reason = f"all {len(self._pruning_rates)} experiences have been trained"
+            remedy = "give the length of the whole stream"
+            raise refusal("expected_tasks", reason, remedy)
         super()._before_training_exp(**kwargs)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         # If no epoch came after the pruning point, prune before the norms are measured.
-        self.model.prune(self._rates[self.clock.train_exp_counter])
+        self.model.prune(self._pruning_rates[self.clock.train_exp_counter])
         super()._after_training_exp(**kwargs)

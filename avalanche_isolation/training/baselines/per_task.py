@@ -1,9 +1,9 @@
-"""A model that gains a part for each task, and the outputs that each task has."""
+"""A baseline's model, which gains a head or a whole network for each task."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from avalanche_isolation.subnets.head_search import (
     head_problems,
     run_on,
 )
-from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head, pad_outputs, width_of
+from avalanche_isolation.subnets.heads import Head, pad_outputs, width_of
 from avalanche_isolation.subnets.modules import in_mode, named_tensors
 from avalanche_isolation.subnets.objectives import (
     Classification,
@@ -38,18 +38,18 @@ from avalanche_isolation.training.isolation.data import (
     position,
 )
 
-_SAMPLES = 4
+_SAMPLES = 4  # The head and the shape of the targets are found on so many.
 
 
 class PerTask(MultiTaskModule):
-    """A model that gains a part for each task that it is trained on.
+    """A model that gains a head or a whole network for each task that it is trained on.
 
     It finds the network's head on a few samples of its first experience. Evaluating
-    adds nothing and draws no random number: a task without a part gets outputs of 0.
+    adds nothing and draws no random number: an unknown task gets outputs of 0.
     """
 
     by_experience = False
-    """Whether parts are numbered by experience instead of by task label."""
+    """Whether tasks are numbered by experience instead of by task label."""
 
     def __init__(self, network: nn.Module, head: HeadPaths, objective: str | Objective):
         super().__init__()
@@ -60,26 +60,30 @@ class PerTask(MultiTaskModule):
         self._head: Head | None = None
         # As in format version 1, each head is a new nn.Linear with a bias.
         self._linear_heads = False
-        self._collating: Mapping[str, Any] = {}
+        self._collate_options: Mapping[str, Any] = {}
         self._evaluated_width = 1
-        self._pixels: tuple[int, ...] = ()
+        self._trailing_shape: tuple[int, ...] = ()
 
     def _untrained_network(self) -> nn.Module:
         """The user's network, with its own head in it."""
         raise NotImplementedError
 
     def _use_head(self, head: Head) -> None:
-        """Called once the head is known, before the first part is added."""
+        """Called once the head is known, before the first task is added."""
         self._head = head
 
     def _output(self, x: Inputs, task: int) -> Any:
-        """Run the network with the part of a known task."""
+        """The network's whole output for a known task."""
         raise NotImplementedError
 
     def add(self, task: int, width: int) -> None:
-        """Create the part of ``task``, with ``width`` outputs."""
+        """Create the head or network of ``task``, with ``width`` outputs.
+
+        :raises IsolationError: Before the first experience, which shows the head.
+        """
         if self._head is None:
-            self._use_head(_last_layer(self._untrained_network(), self._paths))
+            reason = "the network's head is found on the first experience"
+            raise refusal("add", reason, "train on an experience before calling add")
         self.widths[task] = width
 
     def _new_head(self, network: nn.Module, width: int) -> None:
@@ -109,17 +113,17 @@ class PerTask(MultiTaskModule):
         )
 
     def _batch(self, experience: CLExperience) -> tuple[Inputs, Tensor]:
-        data, options = experience.dataset.eval(), self._collating
+        data, options = experience.dataset.eval(), self._collate_options
         return next(Samples(data, _SAMPLES, self.objective, options=options)())
 
     def adaptation(self, experience: CLExperience) -> None:
         tasks = [position(experience)] if self.by_experience else labels_of(experience)
         if not self.training:
-            self._expect(experience, tasks)
+            self._note_output_shape(experience, tasks)
             return
         with seeded("head", torch.initial_seed()):
             x, y = self._batch(experience)
-            outputs = outputs_of(experience, self.objective, y, self._collating)
+            outputs = outputs_of(experience, self.objective, y, self._collate_options)
             if self._head is None:
                 self._find_head(x)
         assert self._head is not None
@@ -136,22 +140,24 @@ class PerTask(MultiTaskModule):
                     "give each task its own label, or use shared_head=True",
                 )
 
-    def _expect(self, experience: CLExperience, tasks: list[int]) -> None:
+    def _note_output_shape(self, experience: CLExperience, tasks: list[int]) -> None:
         """Note the shape of the outputs that an evaluation needs."""
         unknown = any(task not in self.widths for task in tasks)
-        self._evaluated_width, self._pixels = 1, ()
+        self._evaluated_width, self._trailing_shape = 1, ()
         if not len(experience.dataset):
             return
         if unknown or isinstance(self.objective, Classification):
             with seeded("evaluation"):
                 y = self._batch(experience)[1]
-                outputs = outputs_of(experience, self.objective, y, self._collating)
+                outputs = outputs_of(
+                    experience, self.objective, y, self._collate_options
+                )
             if outputs is None or isinstance(self.objective, Segmentation):
-                self._pixels = tuple(y.shape[1 if outputs else 2 :])
+                self._trailing_shape = tuple(y.shape[1 if outputs else 2 :])
             self._evaluated_width = outputs[-1] + 1 if outputs else width_of(y)
 
     def logits(self, x: Inputs, task: int) -> Tensor:
-        """Run the part of a known task."""
+        """The main output for a known task."""
         return batches.main_output(self._output(x, task))
 
     def _answer(self, x: Inputs, task: int) -> Any:
@@ -159,7 +165,9 @@ class PerTask(MultiTaskModule):
         width = self._evaluated_width
         if task not in self.widths:
             device = batches.main_input(x).device
-            return torch.zeros(batches.count(x), width, *self._pixels, device=device)
+            return torch.zeros(
+                batches.count(x), width, *self._trailing_shape, device=device
+            )
         output = self._output(x, task)
         logits = batches.main_output(output)
         if not self.training and isinstance(self.objective, Classification):
@@ -190,18 +198,27 @@ class PerTask(MultiTaskModule):
     def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
         return {task: self.logits(x, task) for task in self.widths}
 
-    def _layout(self) -> dict[str, Any]:
-        """What :meth:`_lay_out` needs to give another model these parts."""
+    def _heads_state(self) -> dict[str, Any]:
+        """What :meth:`_load_heads_state` needs to give another model these tasks."""
+        head = self._head
         return {
-            "head": self._head and asdict(self._head),
+            "head": head
+            and {
+                "paths": head.paths,
+                "width": head.width,
+                "axes": dict(head.axes),
+                "by_bias": head.by_bias,
+                "direct": head.direct,
+            },
             "linear_heads": self._linear_heads,
             "widths": list(self.widths.items()),
         }
 
-    def _lay_out(self, layout: Mapping[str, Any]) -> None:
+    def _load_heads_state(self, layout: Mapping[str, Any]) -> None:
         self._linear_heads = layout["linear_heads"]
-        if layout["head"]:
-            self._use_head(Head(**layout["head"]))
+        if head := layout["head"]:
+            keys = "paths", "width", "axes", "by_bias", "direct"
+            self._use_head(Head(*(head[key] for key in keys)))
         elif self._linear_heads:
             self._use_head(_last_linear(self._untrained_network(), self._paths))
         for task, width in layout["widths"]:
@@ -212,18 +229,6 @@ def put(network: nn.Module, path: str, value: nn.Module | Tensor | None) -> None
     """Put ``value`` in the place of the submodule or tensor at ``path``."""
     parent, _, leaf = path.rpartition(".")
     setattr(network.get_submodule(parent), leaf, value)
-
-
-def _last_layer(network: nn.Module, paths: HeadPaths) -> Head:
-    """The head where there is no batch to try it on. It must be a plain layer."""
-    path, *others = guess_head(network, paths).paths
-    layer = network.get_submodule(path)
-    own = dict(layer.named_parameters())
-    if others or not isinstance(layer, PLAIN_LAYERS) or "weight" not in own:
-        reason = "only a linear or convolutional head can be resized without a batch"
-        raise refusal(path, reason, "train on an experience before calling add")
-    axes = {f"{path}.{n}".lstrip("."): 0 for n in ("weight", "bias") if n in own}
-    return Head((path,), len(own["weight"]), axes)
 
 
 def _last_linear(network: nn.Module, paths: HeadPaths) -> Head:

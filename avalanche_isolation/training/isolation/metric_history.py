@@ -21,7 +21,8 @@ from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_isolation.training.isolation.data import position
 
-_MET = "_met_by_isolation"  # Set on a metric whose history is accounted for.
+_STARTED = "_history_started"  # Set on a metric whose history is accounted for.
+# Each metric's attributes that hold its history. A file has them under these names.
 _CLASSES = "classes_seen_so_far", "classes_splits"
 _REMEMBERED: dict[type, tuple[str, ...]] = {
     stock.GenericExperienceForgetting: ("train_exp_id", "forgetting.initial"),
@@ -64,16 +65,16 @@ def _paths(metric: Any) -> tuple[str, ...]:
     return next(v for kind, v in _REMEMBERED.items() if isinstance(metric, kind))
 
 
-def _plain(value: Any) -> Any:
+def _to_plain(value: Any) -> Any:
     """Write sets of classes as tuples, which nothing else here is."""
     if isinstance(value, Mapping):
-        return {int(key): _plain(each) for key, each in value.items()}
+        return {int(key): _to_plain(each) for key, each in value.items()}
     return tuple(sorted(map(int, value))) if isinstance(value, set) else value
 
 
-def _live(value: Any) -> Any:
+def _from_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _live(each) for key, each in value.items()}
+        return {key: _from_plain(each) for key, each in value.items()}
     return set(value) if isinstance(value, tuple) else value
 
 
@@ -82,7 +83,10 @@ def _amca_state(metric: Any) -> dict[str, Any]:
     streams = copy.deepcopy(metric._ms_amca)
     streams.finish_phase()
     return {
-        name: [_plain(amca._class_accuracies.classes), dict(amca._prev_exps_accuracies)]
+        name: [
+            _to_plain(amca._class_accuracies.classes),
+            dict(amca._prev_exps_accuracies),
+        ]
         for name, amca in streams._amcas.items()
     }
 
@@ -93,20 +97,19 @@ def _set_amca_state(metric: Any, state: Mapping[str, Any]) -> None:
     for name, (classes, accuracies) in state.items():
         streams.set_stream(name)
         if amca := streams._amcas.get(name):
-            amca._class_accuracies.classes.update(_live(classes))
+            amca._class_accuracies.classes.update(_from_plain(classes))
             amca._class_accuracies.reset()
             amca._prev_exps_accuracies.update(accuracies)
     streams._streams_in_this_phase.clear()
 
 
-def _set(metric: Any, state: Mapping[str, Any]) -> None:
+def _set_state(metric: Any, state: Mapping[str, Any]) -> None:
     if isinstance(metric, stock.AMCAPluginMetric):
         _set_amca_state(metric, state)
     for path in _paths(metric):
         owner, _, name = path.rpartition(".")
-        setattr(
-            attrgetter(owner)(metric) if owner else metric, name, _live(state[path])
-        )
+        holder = attrgetter(owner)(metric) if owner else metric
+        setattr(holder, name, _from_plain(state[path]))
 
 
 def _unknown_past(strategy: SupervisedTemplate) -> dict[str, Any]:
@@ -127,15 +130,15 @@ def _unknown_past(strategy: SupervisedTemplate) -> dict[str, Any]:
         "forward_transfer.initial": {},
         "forward_transfer.previous": dict.fromkeys(range(1, count), math.nan),
         "matrix": torch.full((count, count), math.nan),
-        "classes_seen_so_far": _plain(seen),
-        "classes_splits": _plain(splits),
+        "classes_seen_so_far": _to_plain(seen),
+        "classes_splits": _to_plain(splits),
         "mean_scores.new_classes": newest[0].classes if newest else (),
     }
 
 
 def _start_late(strategy: SupervisedTemplate, metrics: Mapping[str, Any]) -> None:
     for metric in metrics.values():
-        _set(metric, _unknown_past(strategy) if _paths(metric) else {})
+        _set_state(metric, _unknown_past(strategy) if _paths(metric) else {})
     if metrics and strategy.model.dispatcher.store.next_id:
         warnings.warn(
             f"The model's earlier tasks were not measured by {', '.join(metrics)}. "
@@ -145,14 +148,14 @@ def _start_late(strategy: SupervisedTemplate, metrics: Mapping[str, Any]) -> Non
         )
 
 
-def meet(strategy: SupervisedTemplate) -> None:
+def start_history(strategy: SupervisedTemplate) -> None:
     """Account for tasks that the model had before a metric first saw it."""
     metrics = _remembering(strategy)
     if strategy.model.dispatcher.store.next_id:
-        new = {name: m for name, m in metrics.items() if not hasattr(m, _MET)}
+        new = {name: m for name, m in metrics.items() if not hasattr(m, _STARTED)}
         _start_late(strategy, new)
     for metric in metrics.values():
-        setattr(metric, _MET, True)
+        setattr(metric, _STARTED, True)
         if isinstance(metric, stock.GenericExperienceForwardTransfer):
             transfer = metric.forward_transfer
             transfer.initial = _NaNIfMissing(transfer.initial)
@@ -173,11 +176,11 @@ def close_experience(strategy: SupervisedTemplate) -> None:
 
 def history(strategy: SupervisedTemplate) -> dict[str, Any]:
     """What :func:`set_history` needs."""
-    meet(strategy)
+    start_history(strategy)
     return {
         name: _amca_state(metric)
         if isinstance(metric, stock.AMCAPluginMetric)
-        else {path: _plain(attrgetter(path)(metric)) for path in _paths(metric)}
+        else {path: _to_plain(attrgetter(path)(metric)) for path in _paths(metric)}
         for name, metric in _remembering(strategy).items()
     }
 
@@ -186,7 +189,7 @@ def set_history(strategy: SupervisedTemplate, saved: Mapping[str, Any]) -> None:
     """Put back what :func:`history` gave, once the model is restored."""
     metrics = _remembering(strategy)
     for name, metric in metrics.items():
-        setattr(metric, _MET, True)
+        setattr(metric, _STARTED, True)
         if name in saved:
-            _set(metric, saved[name])
+            _set_state(metric, saved[name])
     _start_late(strategy, {n: m for n, m in metrics.items() if n not in saved})

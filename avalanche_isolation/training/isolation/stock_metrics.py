@@ -40,7 +40,7 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -96,8 +96,10 @@ _DEFAULT = [
 ]
 _DETECTION = "avalanche.evaluation.metrics.detection"  # It needs extra packages.
 
+_Why = Iterator[tuple[str, str]]  # Why a metric cannot work, and the remedy.
 
-class _Score(GenericPluginMetric):
+
+class _ObjectiveScore(GenericPluginMetric):
     """The objective's score over an epoch, an experience or a stream.
 
     A stream's is the mean over its experiences, weighted by samples as Avalanche's
@@ -105,9 +107,8 @@ class _Score(GenericPluginMetric):
     """
 
     def __init__(self, objective: Objective, span: str, suffix: str):
-        super().__init__(
-            stock.Mean(), span, span, "train" if span == "epoch" else "eval"
-        )
+        mode = "train" if span == "epoch" else "eval"
+        super().__init__(stock.Mean(), span, span, mode)
         self._objective = objective
         # "R²" becomes "R2", which any console can print.
         self._name = unicodedata.normalize("NFKC", f"{objective.metric}_{suffix}")
@@ -138,17 +139,15 @@ class _Score(GenericPluginMetric):
         return super().after_eval_exp(strategy)
 
 
-class _Batch:
+class _MetricView:
     """A strategy as a metric sees it, with class ids and always with task labels."""
 
     def __init__(self, strategy: SupervisedTemplate):
         self._strategy, y = strategy, strategy.mb_y
         self.mb_y = y.argmax(1) if y.dim() == 2 else y
         self.mb_output = strategy.mb_output.detach()
-        labelled = len(strategy.mbatch) > 2
-        self.mb_task_id = (
-            strategy.mb_task_id if labelled else torch.zeros_like(self.mb_y)
-        )
+        zeros = torch.zeros_like(self.mb_y)
+        self.mb_task_id = strategy.mb_task_id if len(strategy.mbatch) > 2 else zeros
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._strategy, name)
@@ -164,18 +163,18 @@ class _Batch:
 
 
 def _update_by_label(metric: Any, strategy: SupervisedTemplate) -> None:
-    type(metric).update(metric, _Batch(strategy))
+    type(metric).update(metric, _MetricView(strategy))
 
 
 def _update_mean_scores(metric: Any, strategy: SupervisedTemplate) -> None:
-    batch = _Batch(strategy)
+    batch = _MetricView(strategy)
     rows = batch.answerable()
     batch.mb_output, batch.mb_y = batch.mb_output[rows], batch.mb_y[rows]
     type(metric).update(metric, batch)
 
 
 def _update_cumulative(metric: Any, strategy: SupervisedTemplate) -> None:
-    batch = _Batch(strategy)
+    batch = _MetricView(strategy)
     known = batch.answerable(max(metric.classes_seen_so_far, default=0) + 1)
     # A class that the subnetwork lacks must not win a tie with others that it lacks.
     true = batch.true_logits().masked_fill(~known, -math.inf)
@@ -187,7 +186,7 @@ def _update_cumulative(metric: Any, strategy: SupervisedTemplate) -> None:
 def _update_top_k(metric: Any, strategy: SupervisedTemplate) -> None:
     newest = getattr(metric, "_current_experience", math.inf)
     if strategy.experience.current_experience <= newest:
-        batch = _Batch(strategy)
+        batch = _MetricView(strategy)
         known = batch.answerable()
         ahead = (batch.mb_output > batch.true_logits()[:, None]).sum(1)
         hits = known & (ahead < metric._metric.top_k)
@@ -195,7 +194,7 @@ def _update_top_k(metric: Any, strategy: SupervisedTemplate) -> None:
             metric._metric._topk_acc_dict[label].update(hit)
 
 
-class _Caller(nn.Module):
+class _CountedModule(nn.Module):
     """Shows Avalanche the layers of ``module``, and runs them by ``run``."""
 
     def __init__(self, module: nn.Module, run: Callable[[Any], Any]):
@@ -217,14 +216,14 @@ def _update_mac(metric: Any, strategy: SupervisedTemplate) -> None:
     answers = model.dispatcher.context.answers
     first = next(a for a in answers if a.rows is None or a.rows[0] == 0)
     if first.learns and active is not None:
-        caller = _Caller(active.module, active.evaluate)
+        caller = _CountedModule(active.module, active.evaluate)
     else:  # Masks do not change the count, so the ledger's own values will do.
         store, index = model.dispatcher.answering.store, first.subnetwork
         if index is None and first.classes is not None:
             index = int(model.route(sample))
         copy = build_copy(store, index, store.ledger.values, alone=True)
         extra = store.layout.calling.arguments
-        caller = _Caller(copy, partial(batches.call, copy, extra=extra))
+        caller = _CountedModule(copy, partial(batches.call, copy, extra=extra))
     with seeded("dropout"):  # Some networks keep it on in evaluation.
         metric._metric.update(caller, sample)
 
@@ -274,40 +273,50 @@ def _is_default(evaluator: EvaluationPlugin) -> bool:
     )
 
 
-def _reason(metric: Any, strategy: SupervisedTemplate) -> tuple[str, str] | None:
-    """Why a metric cannot work in this strategy, and the remedy."""
+def _needs_classes(metric: Any, objective: Objective) -> _Why:
+    if isinstance(metric, _NEED_CLASSES):
+        yield (
+            f"it needs a class for each sample, which {type(objective).__name__} lacks",
+            "leave it out; the default evaluator reports the objective's own score",
+        )
+
+
+def _unfit_for_strategy(metric: Any, strategy: SupervisedTemplate) -> _Why:
     if any(kind.__module__ == _DETECTION for kind in type(metric).__mro__):
-        return "an isolated model gives one tensor, and no boxes", "leave it out"
+        yield "an isolated model gives one tensor, and no boxes", "leave it out"
     transfer = isinstance(metric, stock.GenericExperienceForwardTransfer)
     if transfer and strategy.eval_every < 0:
-        return (
-            "it needs an evaluation before training",
-            "give eval_every=0, and the test stream in train's eval_streams",
-        )
-    return None
+        remedy = "give eval_every=0, and the test stream in train's eval_streams"
+        yield "it needs an evaluation before training", remedy
 
 
-def _reason_in(metric: Any, experience: Any) -> tuple[str, str] | None:
-    """Why a metric cannot work on this experience, and the remedy."""
+def _unfit_for_experience(metric: Any, experience: Any) -> _Why:
     listed = hasattr(experience, "classes_in_this_experience")
     if isinstance(metric, (*_CUMULATIVE, MeanScoresPluginMetricABC)) and not listed:
-        return (
-            "the experience does not list its classes",
-            "pass the benchmark through Avalanche's with_classes_timeline",
-        )
+        remedy = "pass the benchmark through Avalanche's with_classes_timeline"
+        yield "the experience does not list its classes", remedy
     if isinstance(metric, stock.ImagesSamplePlugin) and len(experience.dataset):
         with seeded("preflight"):
             x, *rest = experience.dataset[0]
         if len(rest) != 2 or not isinstance(x, Tensor) or x.dim() != 3:
-            return (
-                "it needs samples of an image, a class and a task label",
-                "leave it out",
-            )
-    return None
+            reason = "it needs samples of an image, a class and a task label"
+            yield reason, "leave it out"
 
 
-def _refuse(reasons: dict[str, tuple[str, str] | None]) -> None:
-    raise_any(Problem(name, *why) for name, why in reasons.items() if why)
+def _has_no_row(metric: Any) -> _Why:
+    matrix = isinstance(metric, stock.AccuracyMatrixPluginMetric)
+    if matrix and metric.num_training_steps is None:
+        remedy = "train first, or use this package's AccuracyMatrix"
+        yield "it has no row before training", remedy
+
+
+def _refuse(
+    strategy: SupervisedTemplate, check: Callable[..., _Why], *given: Any
+) -> None:
+    """Raise one error for every kind of metric in which ``check`` finds a problem."""
+    metrics = metric_history.metrics_of(strategy)
+    found = {type(m).__name__: why for m in metrics for why in check(m, *given)}
+    raise_any(Problem(name, *why) for name, why in found.items())
 
 
 def suit_objective(strategy: SupervisedTemplate, objective: Objective) -> None:
@@ -319,13 +328,9 @@ def suit_objective(strategy: SupervisedTemplate, objective: Objective) -> None:
         return
     if _is_default(strategy.evaluator):
         spans = {"epoch": "Epoch", "experience": "Exp", "stream": "Stream"}
-        strategy.evaluator.metrics[:3] = [_Score(objective, *s) for s in spans.items()]
-    why = (
-        f"it needs a class for each sample, which {type(objective).__name__} lacks",
-        "leave it out; the default evaluator reports the objective's own score",
-    )
-    metrics = metric_history.metrics_of(strategy)
-    _refuse({type(m).__name__: why for m in metrics if isinstance(m, _NEED_CLASSES)})
+        scores = [_ObjectiveScore(objective, *span) for span in spans.items()]
+        strategy.evaluator.metrics[:3] = scores
+    _refuse(strategy, _needs_classes, objective)
 
 
 def prepare(strategy: SupervisedTemplate) -> None:
@@ -334,25 +339,19 @@ def prepare(strategy: SupervisedTemplate) -> None:
     :raises IsolationError: With every metric that cannot give a meaningful value.
     """
     suit_objective(strategy, strategy.model.objective)
-    metrics = metric_history.metrics_of(strategy)
-    _refuse({type(m).__name__: _reason(m, strategy) for m in metrics})
-    for metric in metrics:
+    _refuse(strategy, _unfit_for_strategy, strategy)
+    for metric in metric_history.metrics_of(strategy):
         _mend(metric)
-    metric_history.meet(strategy)
+    metric_history.start_history(strategy)
 
 
 def before_experience(strategy: SupervisedTemplate) -> None:
     """Called before each training experience."""
-    metrics = metric_history.metrics_of(strategy)
-    _refuse({type(m).__name__: _reason_in(m, strategy.experience) for m in metrics})
+    _refuse(strategy, _unfit_for_experience, strategy.experience)
     metric_history.close_experience(strategy)
 
 
 def before_eval(strategy: SupervisedTemplate) -> None:
     """Called before each evaluation."""
     prepare(strategy)
-    for metric in metric_history.metrics_of(strategy):
-        matrix = isinstance(metric, stock.AccuracyMatrixPluginMetric)
-        if matrix and metric.num_training_steps is None:
-            remedy = "train first, or use this package's AccuracyMatrix"
-            _refuse({type(metric).__name__: ("it has no row before training", remedy)})
+    _refuse(strategy, _has_no_row)

@@ -18,6 +18,7 @@ from avalanche_isolation.training.baselines import (
     Joint,
     TaskHeads,
 )
+from tests import helpers as h
 
 pytestmark = pytest.mark.filterwarnings("ignore:No loggers specified")
 
@@ -169,7 +170,7 @@ def test_evaluating_unseen_tasks_adds_no_head(tasks):
 
 def test_padding_never_wins_in_a_mixed_batch():
     model = TaskHeads(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9)))
-    model.add(0, 2)
+    model.adaptation(h.toy([(0, 1)], count=8, shape=(4,)).train_stream[0])
     model.add(1, 5)
     nn.init.constant_(model.heads["0"].bias, -50)
     x, labels = torch.randn(6, 4), torch.tensor([0, 1] * 3)

@@ -8,6 +8,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch import nn
 
 from avalanche_isolation import IsolationError
+from avalanche_isolation.subnets.io import files
 from avalanche_isolation.training.baselines import NearestMean, RanPAC, StreamingLDA
 from tests import helpers as h
 from tests.routing.test_class_statistics import overlapping, split
@@ -51,6 +52,30 @@ def test_ranpac_adapts_to_the_first_experience_alone_and_resumes(tmp_path):
     strategy.save(tmp_path / "run")
     (resumed := build()[1]).restore(tmp_path / "run")
     x = overlapping(20, 1)[0]
+    assert torch.equal(resumed.model.eval()(x), strategy.model.eval()(x))
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "own"),
+    [
+        (NearestMean, "NearestMean", []),
+        (StreamingLDA, "StreamingLDA", ["products"]),
+        (partial(RanPAC, expansion=8), "RanPAC", ["gram", "penalty", "projection"]),
+    ],
+)
+def test_a_file_keeps_its_keys_and_restores_after_an_evaluation(
+    method, name, own, tmp_path
+):
+    strategy = h.trained(split(), nn.Linear(24, 6), method)
+    strategy.save(tmp_path / "run")
+    saved = files.read(tmp_path / "run")["baseline"]
+    keys = {f"statistics.{key}" for key in ("counts", "sums", *own)}
+    assert saved["method"] == name
+    assert set(saved["state"]) == keys | {"network.weight", "network.bias"}
+
+    resumed, x = h.make(method, nn.Linear(24, 6)), overlapping(20, 1)[0]
+    resumed.eval(split().test_stream)
+    resumed.restore(tmp_path / "run")
     assert torch.equal(resumed.model.eval()(x), strategy.model.eval()(x))
 
 

@@ -68,7 +68,7 @@ def test_any_head_grows_and_shrinks(kind, name, tmp_path):
 
 def test_what_follows_the_head_is_applied_to_the_logits():
     model = TaskHeads(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9), nn.LogSoftmax(1)))
-    model.add(0, 3)
+    model.adaptation(h.toy([(0, 1, 2)], count=8, shape=(4,)).train_stream[0])
     x = torch.randn(5, 4)
     expected = model.heads["0"](model.body[0](x)).log_softmax(1)
     assert torch.equal(model(x, 0), expected)
@@ -327,5 +327,5 @@ def test_a_restored_ewc_does_not_keep_its_file_mapped(version, tmp_path):
     other.restore(path)
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
-    assert any(value.any() for value in other._memory().values())
-    torch.testing.assert_close(other._memory(), one._memory(), rtol=0, atol=0)
+    assert any(value.any() for value in other._extra_state().values())
+    torch.testing.assert_close(other._extra_state(), one._extra_state(), rtol=0, atol=0)

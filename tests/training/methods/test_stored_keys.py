@@ -11,7 +11,7 @@ from avalanche_isolation.reuse.fisher_vote import FisherVote
 from avalanche_isolation.reuse.hypernetwork import GeneratedGates
 from avalanche_isolation.subnets import Gate
 from avalanche_isolation.subnets.io import files
-from avalanche_isolation.training import IsolatingStrategy, IsolationPlugin
+from avalanche_isolation.training import IsolatingStrategy, IsolationPlugin, baselines
 from tests import helpers as h
 from tests.formats import runs
 
@@ -51,6 +51,11 @@ def test_policies_keep_their_names_and_a_subclass_has_its_own():
 
     assert [policy.stored_name for policy in POLICIES.values()] == list(POLICIES)
     assert Mine().stored_name == "Mine"
+
+
+def test_baselines_keep_their_names():
+    names = ["FairEWC", "FairLwF", "FairPackNet", "FineTuning", "Independent", "Joint"]
+    assert [getattr(baselines, name)._stored_name for name in names] == names
 
 
 def gates_in(tree):
