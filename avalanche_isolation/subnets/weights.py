@@ -153,13 +153,20 @@ class LowRank(TaskWeights, kind="low rank"):
 
 @dataclass(frozen=True)
 class Factors(TaskWeights, kind="factors"):
-    r"""The frozen weights times :math:`\sigma(UV)`. The fields are keys in files."""
+    r"""The frozen weights times the low-rank gate :math:`\sigma(UV)`."""
 
     u: Tensor
     v: Tensor
 
     def compose(self, shared: Tensor) -> Tensor:
         return shared * torch.sigmoid(self.u @ self.v).view(shared.shape)
+
+    def pack(self) -> dict[str, Any]:
+        return {"u": self.u, "v": self.v}
+
+    @classmethod
+    def unpack(cls, stored: Mapping[str, Any], shared: Tensor) -> TaskWeights:
+        return cls(stored["u"].to(shared), stored["v"].to(shared))
 
 
 @dataclass(frozen=True)

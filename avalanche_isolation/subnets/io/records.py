@@ -53,6 +53,15 @@ def records_from_tree(tree: Mapping[str, Any]) -> list[TaskRecord]:
         ratios: list[dict[str, float]] = [{} for _ in range(saved["epochs"])]
         for epoch, layer, ratio in saved["keep_ratios"].tolist():
             ratios[int(epoch)][layers[int(layer)]] = ratio
-        first = (saved[key] for key in ("subnetwork", "label", "rate", "base_accuracy"))
-        records.append(TaskRecord(*first, votes, probes, ratios, saved["extra_steps"]))
+        record = TaskRecord(
+            subnetwork=saved["subnetwork"],
+            label=saved["label"],
+            rate=saved["rate"],
+            base_accuracy=saved["base_accuracy"],
+            votes=votes,
+            probes=probes,
+            keep_ratios=ratios,
+            extra_steps=saved["extra_steps"],
+        )
+        records.append(record)
     return records
