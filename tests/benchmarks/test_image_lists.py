@@ -34,7 +34,7 @@ def build(source, **options):
         ("images", "picture,class", "{}.png"),
         ("a/b", "path,colour", "a\\b\\{}.png"),
         ("list_images", "id,label", "{}"),
-        ("images", "image_id,label", "{}"),
+        ("images", "code,label", "{}"),
     ],
 )
 def test_the_images_are_found_and_keep_their_labels(tmp_path, folder, header, cell):
@@ -84,7 +84,8 @@ def test_a_corrected_label_is_not_answered_from_the_cache(tmp_path):
         ("file,label\n0.png,a", {}, "none of the images that it lists exists"),
         ("left,right,label\n0.png,1.png,a", {}, "no evident column of image files"),
         ("text,label\n0.png,a", {"tokenizer": len}, "lists image files, not texts"),
-        ("file,label\n0.wav,a", {"tokenizer": len}, "seems to name files"),
+        ("image,label\n0,a", {"tokenizer": len}, "seems to name files"),
+        ("clip,label\n0.wav,a", {"tokenizer": len}, "seems to name files"),
     ],
 )
 def test_an_unusable_list_is_refused(tmp_path, content, options, message):

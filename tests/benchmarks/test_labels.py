@@ -98,6 +98,8 @@ def test_a_mark_for_not_labelled_is_no_class_unless_it_is_known(read, mark):
     [
         [n / 7 for n in range(12)],
         [n / 10 for n in range(60)] * 9,
+        [f"${n / 4}" for n in range(12)],
+        [f"{n},5 kg" for n in range(12)],
         [n * n for n in range(30)],
         [*(n / 7 for n in range(12)), "N/A"],
     ],

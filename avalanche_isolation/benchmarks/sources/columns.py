@@ -16,8 +16,8 @@ def input_column(table: Table, role: str, given: str | None) -> str:
 
     :param role: ``"text"`` or ``"path"``, by which a usual name is recognised.
     """
-    if table.columns == ["input"] and table.path.suffix.lower() == ".txt":
-        return "input"
+    if table.path.suffix.lower() == ".txt":
+        return table.columns[0]
     if name := find_column(table, role, given, option="column"):
         return name
     others = other_columns(table, [find_column(table, "label", None)])
@@ -37,17 +37,15 @@ def learned_column(
     :param learned: That column of each task that may be meant.
     :param option: How the user can name another.
     """
-    wanted = {name.casefold() for name in learned}
-    found = list({c.casefold(): c for c in table.columns if c.casefold() in wanted})
+    present = {name.casefold() for name in table.columns}
+    found = list({n.casefold(): n for n in learned if n.casefold() in present}.values())
     if len(found) > 1:
         reason = f"the model's tasks learned from different columns, {listed(found)}"
         raise refusal(str(table.path), reason, f"pass task= or {option}=")
     if found:
-        return find_column(
-            table, role, next(n for n in learned if n.casefold() in found)
-        )
+        return found[0]
     others = other_columns(table, [find_column(table, "label", None)])
-    unusual = wanted and not wanted & {*USUAL_NAMES[role]}
+    unusual = learned and all(n.casefold() not in USUAL_NAMES[role] for n in learned)
     if role == "text" and unusual and len(others) > 1:
         reason = f"lacks the column {learned[0]!r}, which the task learned from"
         raise refusal(str(table.path), reason, f"pass {option}=, or add that column")

@@ -15,23 +15,25 @@ from .tables import Table
 # Where the files are sought, beside the table. "{}" is its name without the suffix.
 _FOLDERS = ("", "images/{}", "{}", "{}_images", "images", "Images", "img", "photos")
 _LEFT_OFF = ("", ".jpg", ".png", ".jpeg")  # Many tables give a name without its suffix.
+_LONGEST_PATH = 4096
 
 
 def image_columns(table: Table) -> list[str]:
     """List the columns in which most of the first rows name an image file."""
 
-    def names_images(column: str) -> bool:
+    def name_images_beside(column: str) -> bool:
         names = _first_names(table, column)
-        found = sum(name.casefold().endswith(IMAGE_SUFFIXES) for name in names)
-        if 2 * found <= len(names) and column.casefold() in (
-            *USUAL_NAMES["path"],
-            "id",
-        ):
-            files = filter(os.path.isfile, map(image_finder(table, column), names))
-            found = sum(file.suffix.lower() in IMAGE_SUFFIXES for file in files)
-        return 2 * found > len(names)
+        files = filter(os.path.isfile, map(image_finder(table, column), {*names}))
+        return 2 * sum(f.suffix.lower() in IMAGE_SUFFIXES for f in files) > len(names)
 
-    return list(filter(names_images, table.columns))
+    suffixed = [c for c in table.columns if mostly_ends_in(table, c, IMAGE_SUFFIXES)]
+    return suffixed or list(filter(name_images_beside, filter(None, table.columns)))
+
+
+def mostly_ends_in(table: Table, column: str, suffixes: tuple[str, ...]) -> bool:
+    """Whether most of a column's first cells are names with one of these suffixes."""
+    names = _first_names(table, column)
+    return 2 * sum(name.casefold().endswith(suffixes) for name in names) > len(names)
 
 
 def only_image_column(table: Table) -> str | None:
@@ -60,10 +62,11 @@ def image_finder(table: Table, column: str) -> Callable[[str], Path]:
 
 
 def _file(folder: Path, suffix: str, name: str) -> Path:
-    return folder / user_path(name.replace("\\", "/") + suffix)  # Also from Windows.
+    name = name.replace("\\", "/") + suffix  # The table may come from Windows.
+    return folder / (user_path(name) if name.startswith("~/") else name)
 
 
 def _first_names(table: Table, column: str) -> list[str]:
     cells = (row[table.columns.index(column)] for row in table.first)
-    names = (str(cell).strip() for cell in cells if isinstance(cell, str | int))
+    names = (str(c).strip()[-_LONGEST_PATH:] for c in cells if isinstance(c, str | int))
     return list(filter(None, names))

@@ -14,12 +14,16 @@ from . import labels
 from .columns import find_column, other_columns, place_of
 from .folders import file_split
 from .headers import USUAL_NAMES
-from .image_lists import image_columns, image_finder, only_image_column
+from .image_lists import image_columns, image_finder, mostly_ends_in, only_image_column
 from .limits import MAX_HELD
 from .source import TEST_NAMES, TRAIN_NAMES, Source, Split, listed, sorted_classes
 from .tables import TABLE_SUFFIXES, CellError, Table, cell_text, read_table, tables_in
 
 _TOTALS = ("total", "totals", "grand total", "sum")
+_OTHER_FILES = (
+    *(".txt", ".pdf", ".docx", ".eml", ".wav", ".mp3", ".flac", ".ogg", ".mp4", ".avi"),
+    *(".dcm", ".nii", ".nii.gz", ".npy", ".svg"),
+)
 _LAYOUT = (
     "give a .csv, .tsv, .xlsx, .parquet, .json or .jsonl file, or a folder with such "
     "files named train and test"
@@ -86,9 +90,7 @@ def read_tables(path: Path, modality: str, reading: Reading) -> Source:
             notes.append(f"{len(unused)} table(s) are not used: {listed(unused)}")
     parts = [_samples(file, modality, reading) for file in files]
     counts = Counter(label for part in parts for _, label in part.rows.values())
-    known = set(
-        map(labels.as_whole_number, counts if reading.subset else reading.known)
-    )
+    known = {*map(labels.as_whole_number, counts if reading.subset else reading.known)}
     new = {label for label in counts if labels.as_whole_number(label) not in known}
     marks = labels.missing_marks(counts) & new
     names = labels.spellings(label for label in counts if label not in marks)
@@ -209,7 +211,8 @@ def _check_texts(table: Table, column: str, guessed: bool) -> None:
         reason = f"its column {column!r} lists image files, not texts"
         remedy = "give it to a model for images, without text_column="
         raise refusal(str(table.path), reason, remedy)
-    if guessed and column.casefold() in {*USUAL_NAMES["path"]} - {"input"}:
+    named_so = column.casefold() in {*USUAL_NAMES["path"]} - {"input"}
+    if guessed and (named_so or mostly_ends_in(table, column, _OTHER_FILES)):
         reason = f"its column {column!r} seems to name files, but no images beside it"
         remedy = (
             "give each image's path from the table's folder, with its suffix; for "

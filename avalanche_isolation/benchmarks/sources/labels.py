@@ -23,6 +23,7 @@ _NOT_LABELLED = re.compile(
 _DOUBTFUL = {r"NA": r"[A-Z]{2,4}", r"\?+|[-\u2013\u2014]+": r"\W+"}
 _LIST = re.compile(r"\[.*]|\(.*\)|\{.*}", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+_AMOUNT = re.compile(rf"[$€£]? ?({_NUMBER.pattern})( ?[%€]| [A-Za-z°]{{1,3}})?")
 # Scales of ratings and lists of versions stay below these counts of distinct numbers.
 _MOST_FRACTIONS, _MOST_RARE_NUMBERS = 50, 10
 
@@ -35,7 +36,10 @@ def spellings(labels: Iterable[str]) -> dict[str, str]:
     """
     typed = {label: _without_exponent(class_name(label)) for label in labels}
     numbers = set(filter(_NUMBER.fullmatch, typed.values()))
-    whole = {name: as_whole_number(name) for name in sorted(sorted(numbers), key=len)}
+    whole = {
+        name: as_whole_number(name)
+        for name in sorted(numbers, key=lambda n: (len(n), n))
+    }
     if numbers & {*whole.values()} and not re.search("[.,]", "".join(whole.values())):
         return {label: whole.get(name, name) for label, name in typed.items()}
     shortest = {number: name for name, number in reversed(whole.items())}
@@ -135,10 +139,11 @@ def _combinations(labels: Collection[str]) -> Iterator[str]:
 
 
 def _are_measurements(counts: Mapping[str, int]) -> bool:
-    if len(counts) <= _MOST_RARE_NUMBERS or not all(map(_NUMBER.fullmatch, counts)):
+    amounts = list(filter(None, map(_AMOUNT.fullmatch, counts)))
+    if len(amounts) < len(counts) or len(counts) <= _MOST_RARE_NUMBERS:
         return False
     rare = 2 * len(counts) > sum(counts.values())
-    numbers = [float(label.replace(",", ".")) for label in counts]
+    numbers = [float(amount[1].replace(",", ".")) for amount in amounts]
     if all(number.is_integer() for number in numbers):
         return rare and max(numbers) - min(numbers) >= 2 * len(counts)  # Ids are dense.
     return rare or len(counts) > _MOST_FRACTIONS
