@@ -74,6 +74,15 @@ def appended_benchmark(
     return build([source], classes, splits, Stream("", scenario, ()), chosen)
 
 
+def benchmark_like(
+    preprocessing: Mapping[str, Any], source: Any, **options: Any
+) -> Benchmark:
+    """Make a benchmark of one task, with a model's stored preprocessing."""
+    options["max_length"] = preprocessing.get("max_length")
+    chosen = Options("task", earlier=Earlier(preprocessing), **options).opened()
+    return build([source], None, 1, Stream("", "task", ()), chosen)
+
+
 def _place_problems(
     labels: Mapping[int, int], label: int | None, scenario: str | None
 ) -> list[Problem]:

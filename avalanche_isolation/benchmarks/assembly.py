@@ -18,13 +18,13 @@ from .catalog import TURNED, Stream
 from .datasets import Rows, StreamDataset
 from .info import Benchmark, BenchmarkInfo
 from .options import Options
-from .preparation import image_preprocessing, scaling
+from .preparation import alteration, image_preprocessing, scaling
 from .rendering import Renderer
 from .selection import Portion, Selection
 from .sources.cache import Pixels, decode
 from .sources.images import Format
 from .sources.source import Split, digest, listed, sorted_classes
-from .tokens import Tokenizer, as_tokenizer
+from .tokens import Tokenizer
 
 _MAX_SAMPLES = 200_000_000  # Each takes about 30 bytes of row numbers and labels.
 
@@ -69,14 +69,11 @@ def assemble(
 
     notes = [note for selection in selections for note in selection.notes]
     ids = _class_ids(parts, selections, max(splits) > 1, options, notes)
-    for note in notes:
-        warnings.warn(note, stacklevel=4)
-
     tokenizer = None
     if options.tokenizer is None:
         preprocessing = _image_preprocessing(selections, recipe, options)
     else:
-        tokenizer = as_tokenizer(options.tokenizer, options.max_length)
+        tokenizer = options.text_reader()
         preprocessing = tokenizer.preprocessing
     if backbone := options.backbone:
         preprocessing |= {"backbone": backbone.name, "revision": backbone.revision}
@@ -89,6 +86,12 @@ def assemble(
         ]
         for stream in selections[0].portions
     }
+    for part, *own in zip(parts, *datasets.values(), strict=True):
+        if count := sum(map(altered, own)):
+            said = alteration(count, sum(map(len, own)), preprocessing)
+            notes.append(f"{part.name}: {said}")
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
     first = datasets["train"][0]
     shape = (tokenizer.max_length,) if tokenizer else _input_shape(first, options)
     info = BenchmarkInfo(
@@ -105,6 +108,11 @@ def assemble(
         objective=options.objective,
     )
     return Benchmark(info, datasets)
+
+
+def altered(dataset: Any) -> int:
+    """How many of an experience's texts were cut, or images stretched."""
+    return int(dataset.direct.renderer.altered[dataset.direct.rows].sum())
 
 
 def _continued(stored: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -263,6 +271,7 @@ def _renderer(
     renderer = Renderer(
         portion.originals or portion.inputs,
         *scaling(mean, deviation),
+        options.form.stretches(portion.inputs.aspects) & (not options.transforms),
         augment=options.augment,
         masks=options.objective == "segmentation",
     )

@@ -13,7 +13,8 @@ from .._errors import Problem, check_count, check_number
 from ..models.backbones import Backbone
 from .catalog import OBJECTIVES, SCENARIOS
 from .preparation import stored_format
-from .sources.images import Format
+from .sources.images import MAX_ASPECT, Format
+from .tokens import MOST_TOKENS, Tokenizer, as_tokenizer
 
 MAX_IMAGE_SIZE = 1024
 MAX_EXPERIENCES = 10_000
@@ -93,18 +94,27 @@ class Options:
         if self.earlier and "image_size" in self.earlier.preprocessing:
             stored = stored_format(self.earlier.preprocessing)
             return replace(stored, masks=self.objective == "segmentation")
-        form = Format(
-            (32, 32), int(self.channels or 3), self.objective == "segmentation"
-        )
-        if own := self.backbone:
-            form = replace(form, size=own.image_size, channels=len(own.mean))
-            form = replace(
-                form, resize=own.resize, crop=own.crop, crop_fraction=own.crop_fraction
-            )
-        if self.image_size is None:
+        own, masks = self.backbone, self.objective == "segmentation"
+        height, width = _sides(self.image_size or (own and own.image_size) or 32)
+        size = int(height), int(width)
+        form = Format(size, int(self.channels or 3), masks, max_aspect=MAX_ASPECT)
+        if not own:
             return form
-        height, width = _sides(self.image_size)
-        return replace(form, size=(int(height), int(width)))
+        form = replace(form, channels=len(own.mean), channel_order=own.channel_order)
+        form = replace(form, resize=own.resize, crop=own.crop)
+        if own.crop_rounding is None:
+            return replace(form, crop_fraction=own.crop_fraction)
+        # No processor of transformers can crop to another shape than a square's.
+        square = size[0] == size[1] or size == own.image_size
+        height, width = (math.floor(side / own.crop_fraction) for side in size)
+        form = replace(form, resize_to=(height, width), crop_rounding=own.crop_rounding)
+        return replace(form, crop=own.crop and square)
+
+    def text_reader(self) -> Tokenizer:
+        """The tokenizer, with the length and rules of the model or the backbone."""
+        own = vars(self.backbone) if self.backbone else {}
+        rules = self.earlier.preprocessing if self.earlier else own
+        return as_tokenizer(self.tokenizer, self.max_length, rules)
 
     @property
     def transforms(self) -> list[str]:
@@ -161,14 +171,14 @@ class Options:
 
     def _input_problems(self) -> Iterator[Problem]:
         """Refuse the options of images for text, and those of text for images."""
-        unused = ["max_length", "text_column", "label_column"]
+        unused = ["max_length", "text_column"]
         reason, remedy = "is for text", "leave it out, or pass a tokenizer"
         if self.tokenizer is not None:
             unused = ["image_size", "channels", "augment", "objective", "cache"]
             unused += _TRANSFORMS
             reason, remedy = "is for images, not for text", "leave it out"
             if self.max_length is not None:
-                yield from check_range("max_length", self.max_length, 1, 1_000_000)
+                yield from check_range("max_length", self.max_length, 1, MOST_TOKENS)
             named = isinstance(self.tokenizer, str | os.PathLike)
             if not (named or callable(self.tokenizer)):
                 advice = "give a tokenizer, a function, or a model's name or folder"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -33,19 +34,45 @@ def prepare(
 ) -> Any:
     """Turn new images or texts into a batch, exactly as a benchmark did its test set.
 
-    :param inputs: A list of paths, PIL images or arrays, or a list of texts. A single
-        one gives a batch of one.
+    :param inputs: A list of texts, or of images: paths, bytes, open files, PIL images
+        or arrays. A single one gives a batch of one.
     :param preprocessing: ``benchmark.info.preprocessing`` or ``model.preprocessing``.
     :param transform: The benchmark's ``eval_transform``, if it had one.
     :param tokenizer: The benchmark's tokenizer, if it cannot be loaded by its name.
     :param trust_remote_code: Run the code that the tokenizer brings along.
-    :return: A tensor for images, and a dict of padded tensors for texts.
+    :return: A tensor for images, and a dict of padded tensors for texts. A warning
+        counts the texts that were cut.
     """
+    batch, count = prepared(
+        inputs, preprocessing, transform, tokenizer, trust_remote_code
+    )
+    if count and isinstance(batch, dict):
+        total = len(next(iter(batch.values())))
+        warnings.warn(alteration(count, total, preprocessing), stacklevel=2)
+    return batch
+
+
+def alteration(count: int, total: int, preprocessing: Mapping[str, Any]) -> str:
+    """Say that ``count`` texts were cut, or images stretched."""
+    share = f"{count:,} of {total:,}"
+    if length := preprocessing.get("max_length"):
+        return f"{share} texts were cut to {length:,} tokens, the max_length"
+    return f"{share} images were too wide or tall to crop, and were stretched whole"
+
+
+def prepared(
+    inputs: Any,
+    preprocessing: Mapping[str, Any],
+    transform: Transform | None = None,
+    tokenizer: Any = None,
+    trust: bool = False,
+) -> tuple[Any, int]:
+    """The batch of :func:`prepare`, and how many inputs were cut or stretched."""
     inputs = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if not inputs:
         raise refusal("inputs", "the list is empty", "give at least one")
     if "tokenizer" in preprocessing:
-        return _texts(inputs, preprocessing, tokenizer, trust_remote_code)
+        return _texts(inputs, preprocessing, tokenizer, trust)
     if "image_size" not in preprocessing:
         reason = "it describes neither images nor texts"
         remedy = "train on a benchmark of this package, or prepare the inputs yourself"
@@ -53,11 +80,12 @@ def prepare(
     check_transform(preprocessing, transform, "transform")
     form = stored_format(preprocessing)
     scale, offset = scaling(preprocessing["mean"], preprocessing["std"])
-    batch = []
+    batch, stretched, depths = [], 0, preprocessing.get("bit_depths")
     for position, image in enumerate(inputs):
         image = user_path(image) if isinstance(image, str | os.PathLike) else image
         try:
-            planes = _planes(image, form, preprocessing.get("bit_depths"), transform)
+            given = image.read() if _read_once(image) else image
+            planes, aspect = _planes(given, form, depths, transform)
         except IsolationError:
             raise
         except Exception as error:  # Pillow's decoders raise many types.
@@ -65,7 +93,13 @@ def prepare(
             reason = f"it cannot be read as an image ({error})"
             raise refusal(str(place), reason, "check it, or leave it out") from error
         batch.append(planes)
-    return normalised(stacked(batch), scale, offset)
+        stretched += transform is None and form.stretches(aspect)
+    return normalised(stacked(batch), scale, offset), stretched
+
+
+def _read_once(image: Any) -> bool:
+    """Whether it is an open file that cannot be rewound, such as a pipe."""
+    return hasattr(image, "read") and not getattr(image, "seekable", bool)()
 
 
 def check_transform(
@@ -91,6 +125,12 @@ def image_preprocessing(form: Format, mean: Any, std: Any) -> dict[str, Any]:
     """Describe how images are prepared, as :func:`prepare` reads it."""
     height, width = form.size
     crop = "central square" if height == width else "central"
+    optional = {
+        "resize_to": form.resize_to and list(form.resize_to),
+        "crop_rounding": form.resize_to and form.crop_rounding,
+        "max_aspect": form.crop and form.max_aspect,
+        "channel_order": form.channel_order != "RGB" and form.channel_order,
+    }
     return {
         "crop": crop if form.crop else "none",
         **({"crop_fraction": form.crop_fraction} if form.crop_fraction < 1 else {}),
@@ -99,6 +139,7 @@ def image_preprocessing(form: Format, mean: Any, std: Any) -> dict[str, Any]:
         "channels": form.channels,
         "mean": mean,
         "std": std,
+        **{key: value for key, value in optional.items() if value},
     }
 
 
@@ -145,39 +186,45 @@ def stacked(images: Sequence[np.ndarray]) -> np.ndarray:
 
 def stored_format(preprocessing: Mapping[str, Any]) -> Format:
     """The format that :func:`image_preprocessing` described."""
-    size = preprocessing["image_size"]
+    size, resize_to = preprocessing["image_size"], preprocessing.get("resize_to")
     return Format(
         (size, size) if isinstance(size, int) else tuple(size),
         preprocessing["channels"],
         resize=preprocessing["resize"],
         crop=preprocessing["crop"] != "none",
         crop_fraction=preprocessing.get("crop_fraction", 1.0),
+        resize_to=resize_to and tuple(resize_to),
+        crop_rounding=preprocessing.get("crop_rounding", "down"),
+        max_aspect=preprocessing.get("max_aspect"),
+        channel_order=preprocessing.get("channel_order", "RGB"),
     )
 
 
 def _planes(
     image: Any, form: Format, depths: Sequence[int] | None, transform: Transform | None
-) -> np.ndarray:
-    """Read wide integers at the lowest depth among the sources' that holds them."""
+) -> tuple[np.ndarray, float]:
+    """An image's planes, and its width over its height.
+
+    Wide integers are read at the lowest depth among the sources' that holds them.
+    """
     converted = to_pixels(image, form)
     if converted.peak:
         needed = max(converted.peak.bit_length(), 8)
         bits = min((depth for depth in depths or () if depth >= needed), default=needed)
         form = replace(form, bits=bits)
     elif transform is None:
-        return converted.planes
-    return transformed(image, form, transform)
+        return converted.planes, converted.aspect
+    return transformed(image, form, transform), converted.aspect
 
 
 def _texts(
     texts: list[Any], preprocessing: Mapping[str, Any], tokenizer: Any, trust: bool
-) -> dict[str, Tensor]:
+) -> tuple[dict[str, Tensor], int]:
     if others := [text for text in texts if not isinstance(text, str)]:
         reason = f"the model reads text, not a {type(others[0]).__name__}"
         raise refusal("inputs", reason, "give strings")
     if tokenizer is None:
         tokenizer = stored_tokenizer(preprocessing, trust)
-    tokens = as_tokenizer(tokenizer, preprocessing["max_length"]).tokens(
-        "the inputs", list(map(plain_text, texts))
-    )
-    return tokens.render(np.arange(len(texts)))[0]
+    reader = as_tokenizer(tokenizer, preprocessing["max_length"], preprocessing)
+    tokens = reader.tokens("the inputs", list(map(plain_text, texts)))
+    return tokens.render(np.arange(len(texts)))[0], int(tokens.altered.sum())

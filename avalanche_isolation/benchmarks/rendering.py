@@ -49,11 +49,13 @@ class Renderer:
     :param angle: The degrees by which every image is turned anticlockwise.
     :param augment: ``True`` shifts each image at random; ``"flip"`` also mirrors.
     :param masks: The last plane of each image is its mask.
+    :param altered: Which rows were too wide or tall to crop, and are stretched.
     """
 
     pixels: Pixels | Originals
     scale: np.ndarray
     offset: np.ndarray
+    altered: np.ndarray
     permutation: np.ndarray | None = None
     angle: float = 0.0
     augment: bool | str = False

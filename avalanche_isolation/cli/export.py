@@ -15,7 +15,7 @@ def export(
         Path,
         typer.Argument(
             help="NAME.onnx; or a new folder, for one task as an ordinary model of "
-            "timm or transformers."
+            "timm, transformers or sentence-transformers."
         ),
     ],
     task: Annotated[str | None, option("Only this task [all, routed].", "NAME")] = None,

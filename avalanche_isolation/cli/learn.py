@@ -36,6 +36,9 @@ def learn(
         ),
     ] = None,
     image_size: ImageSize = None,
+    max_length: Annotated[
+        int | None, option("Tokens kept of a text [the backbone's limit].", "N")
+    ] = None,
     epochs: Annotated[
         int | None, option("Epochs [at most 5; from scratch, 9 to 60].", "N")
     ] = None,
@@ -82,6 +85,7 @@ def learn(
                 task=task,
                 backbone=backbone,
                 image_size=size,
+                max_length=max_length,
                 epochs=epochs,
                 train_limit=train_limit,
                 seed=seed,

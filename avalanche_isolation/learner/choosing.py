@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -61,23 +62,27 @@ def task_name(given: Any, source: str) -> str:
     return class_name(name)
 
 
-def modality_of(source: str) -> str:
-    """``"text"`` for tables, and ``"image"`` for all else."""
+def modalities_of(source: str, text_column: str | None) -> tuple[str, ...]:
+    """``"text"``, ``"image"``, or both for a table of both, the likelier first."""
     # Not at the top: it imports Avalanche, which predicting does without.
-    from avalanche_isolation.benchmarks.sources.resolve import holds_text
+    from avalanche_isolation.benchmarks.sources.resolve import modalities
 
-    return "text" if holds_text(Path(source)) else "image"
+    return modalities(Path(source), text_column)
 
 
-def check_modality(source: str, modality: str, model: str) -> None:
+def check_modality(
+    source: str, modality: str, model: str, text_column: str | None = None
+) -> None:
     """Refuse images for a model of text, and the reverse."""
-    if os.path.exists(source) and modality_of(source) != modality:
+    if os.path.exists(source) and modality not in modalities_of(source, text_column):
         reason = f"it is no source of {modality}s, which {model} reads"
         remedy = "keep images and text in two model folders, each with its backbone"
         raise refusal(source, reason, remedy)
 
 
-def new_origin(name: Any, image_size: Any, modality: str, trust: bool) -> Origin:
+def new_origin(
+    name: Any, image_size: Any, max_length: int | None, modality: str, trust: bool
+) -> Origin:
     """The base of a new model. Without a ``name`` it is the default for its inputs."""
     if name is None:
         if find_spec("transformers") is None:
@@ -90,7 +95,10 @@ def new_origin(name: Any, image_size: Any, modality: str, trust: bool) -> Origin
     if isinstance(name, str) and "/" not in name and not user_path(name).exists():
         remedy = f"give OWNER/NAME or a folder, or {suggest(name, NETWORKS)}"
         raise refusal("backbone", f"{name!r} is unknown", remedy)
-    return bases.backbone_origin(_opened(name, trust), image_size)
+    backbone = _opened(name, trust)
+    if backbone.fixed_length and max_length:  # It need not pad beyond that.
+        backbone = replace(backbone, max_length=max_length)
+    return bases.backbone_origin(backbone, image_size)
 
 
 def _opened(name: Any, trust: bool) -> Backbone:
@@ -100,20 +108,28 @@ def _opened(name: Any, trust: bool) -> Backbone:
     return Backbone.open(name, revision=revision, trust_remote_code=trust)
 
 
-def check_repeated(manifest: Manifest, name: Any, image_size: Any, trust: bool) -> None:
+def check_repeated(
+    manifest: Manifest, name: Any, image_size: Any, max_length: int | None, trust: bool
+) -> None:
     """Refuse options that the model's first task has settled otherwise."""
     base = manifest.base
     if manifest.method != ("grapa-plus" if base.kind == "network" else "graft"):
         reason = f"learn does not continue {manifest.method} on {base.name}"
         raise refusal("model", reason, "learn into another folder")
     own = manifest.preprocessing.get("image_size")
-    if image_size is not None and _sides(image_size) != _sides(own):
+    if image_size is not None and bases.sides(image_size) != bases.sides(own):
         reason = f"the model's is {own}, not {image_size}" if own else "it reads text"
         raise refusal("image_size", reason, _ANOTHER)
-    if name is None or (name == base.name and not user_path(name).is_dir()):
+    if max_length not in (None, own := manifest.preprocessing.get("max_length")):
+        reason = f"the model's is {own}, not {max_length}" if own else "it reads images"
+        raise refusal("max_length", reason, _ANOTHER)
+    pinned = base.name, f"{base.name}@{base.revision}"
+    if name is None or (name in pinned and not user_path(name).is_dir()):
         return
     if name not in NETWORKS and (user_path(name).is_dir() or "@" in str(name)):
         given = _opened(name, trust)
+        # Hash the files that the model's way of reading a backbone needs.
+        given = replace(given, pooling=base.options.get("pooling", ()))
         pin = bases.files_hash(given) if given.local else given.revision
         if pin == (base.sha256 if given.local else base.revision):
             return
@@ -121,7 +137,3 @@ def check_repeated(manifest: Manifest, name: Any, image_size: Any, trust: bool) 
     elif name == base.name:
         return
     raise refusal("backbone", f"the model is built on {base}, not on {name}", _ANOTHER)
-
-
-def _sides(size: Any) -> list[Any]:
-    return list(size) if isinstance(size, list | tuple) else [size, size]

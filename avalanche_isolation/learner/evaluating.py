@@ -13,8 +13,8 @@ from avalanche_isolation._files import readable
 from avalanche_isolation.benchmarks.sources.labelled_tables import Reading, open_texts
 from avalanche_isolation.benchmarks.sources.labels import folded, respelled
 from avalanche_isolation.benchmarks.sources.resolve import open_source
-from avalanche_isolation.benchmarks.sources.source import Source, listed
-from avalanche_isolation.learner import choosing
+from avalanche_isolation.benchmarks.sources.source import Source, class_name, listed
+from avalanche_isolation.learner import choosing, provenance
 from avalanche_isolation.learner.inputs import Item
 from avalanche_isolation.learner.manifest import Manifest
 from avalanche_isolation.learner.outcomes import Evaluation, Mistake, Prediction
@@ -24,22 +24,38 @@ _MISTAKES = 24
 
 
 def open_labelled(
-    path: str, manifest: Manifest, text_column: str | None, label_column: str | None
+    path: str,
+    manifest: Manifest,
+    text_column: str | None,
+    label_column: str | None,
+    task: str | None,
 ) -> Source:
     """List a source's samples, as ``learn`` would."""
-    choosing.check_modality(path, manifest.base.modality, manifest.base.name)
+    modality = manifest.base.modality
+    learned = manifest.columns(class_name(task) if task else _named(path, manifest))
+    columns = provenance.remembered_columns(
+        path, learned, modality, text_column, label_column
+    )
+    choosing.check_modality(path, modality, manifest.base.name, columns["text_column"])
     known = [
         name for task in manifest.tasks for name in manifest.classes(task).values()
     ]
-    reading = Reading(text_column, label_column, known)
+    reading = Reading(**columns, known=known)
     if manifest.base.modality == "text":
         return open_texts(0, path, reading)
     return open_source(0, path, "classification", Path("data"), False, reading)
 
 
+def _named(path: str, manifest: Manifest) -> str | None:
+    """The task that has a source's name, unless that is a coincidence."""
+    name, folders = choosing.source_name(path), manifest.folders()
+    fits = name in folders and not provenance.is_namesake(path, folders[name])
+    return name if fits else None
+
+
 def task_of(path: str, classes: Sequence[str], manifest: Manifest) -> str:
     """The task that has the source's name, or else the only one with its classes."""
-    if (name := choosing.source_name(path)) in manifest.tasks:
+    if name := _named(path, manifest):
         return name
     fitting = [
         name

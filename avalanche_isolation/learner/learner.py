@@ -14,7 +14,7 @@ from avalanche_isolation._errors import IsolationError, check_count, raise_any, 
 from avalanche_isolation._files import user_path
 from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE, check_range
 from avalanche_isolation.benchmarks.sources.source import class_name
-from avalanche_isolation.learner import choosing, editing
+from avalanche_isolation.learner import choosing, editing, provenance
 from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.folder import ModelFolder
@@ -65,6 +65,7 @@ class Learner:
         task: str | None = None,
         backbone: _Path | None = None,
         image_size: int | tuple[int, int] | None = None,
+        max_length: int | None = None,
         epochs: int | None = None,
         train_limit: int | None = None,
         seed: int = 0,
@@ -86,6 +87,8 @@ class Learner:
             :class:`GRAPAPlus` trains from scratch. The default is DINOv2-small for
             images and all-MiniLM-L6-v2 for text.
         :param image_size: For the first task; by default the backbone's, or 32.
+        :param max_length: For the first task, the most tokens kept of a text; by
+            default as many as the backbone reads.
         :param epochs: By default at most 5 on a backbone, and 9 to 60 from scratch.
         :param train_limit: The most samples to train on, and to test on.
         :param jobs: How many sources a backbone learns at once; by default the cores,
@@ -97,6 +100,7 @@ class Learner:
         """
         paths = choosing.located(sources)
         counts = {"epochs": epochs, "train_limit": train_limit, "jobs": jobs}
+        counts["max_length"] = max_length
         sides: Any = (
             image_size if isinstance(image_size, list | tuple) else [image_size]
         )
@@ -109,13 +113,16 @@ class Learner:
             check_range("seed", seed, 0, 2**32 - 1),
         )
         requests = [(choosing.task_name(task, path), path) for path in paths]
-        self._folder.find()  # Refuse a wrong folder before the slow imports.
+        found = self._folder.find()  # Refuse a wrong folder before the slow imports.
+        if task is None:
+            provenance.check_default_names(requests, found.folders() if found else {})
 
         from avalanche_isolation.learner.learning import Course
 
         reading = {
             "train_limit": train_limit,
             "test_limit": train_limit,
+            "max_length": max_length,
             "text_column": text_column,
             "label_column": label_column,
             "skip_unreadable": skip_unreadable,
@@ -143,8 +150,8 @@ class Learner:
         """Name the task and the label of each input, in their order.
 
         :param inputs: One input or many. Images are paths of files, folders or tables
-            that list files, or PIL images or arrays. For a model of text a string is
-            always a text, and a table is given as a ``pathlib.Path``.
+            that list files, or bytes, open files, PIL images or arrays. For a model of
+            text a string is always a text, and a table is given as a ``pathlib.Path``.
         :param task: The task of all inputs. Otherwise each one's is found.
         :param unknown: Check for inputs that are unlike every task, or unlike ``task``.
             By default this is done only without ``task``, where it costs nothing more.
@@ -172,7 +179,8 @@ class Learner:
         named = isinstance(inputs, str) and inputs.lower().endswith(LIST_SUFFIXES)
         if named and modality == "text":
             warnings.warn("A string is a text. Give a table as a Path.", stacklevel=3)
-        items = items_of(inputs, modality, column)
+        learned = opened.manifest.columns(task and class_name(task))
+        items = items_of(inputs, modality, column, learned)
         unknown = task is None if unknown is None else unknown
         return predictions(items, opened.preparer, opened.answerer, unknown, window)
 
@@ -199,9 +207,12 @@ class Learner:
         manifest, evaluations = (every := self._open(None)).manifest, []
         routed = every if every.answerer.routes and len(manifest.tasks) > 1 else None
         for path in choosing.located(sources):
-            source = evaluating.open_labelled(path, manifest, text_column, label_column)
+            columns = text_column, label_column
+            source = evaluating.open_labelled(path, manifest, *columns, task)
             own = self._open(task or evaluating.task_of(path, source.classes, manifest))
-            evaluations.append(evaluating.evaluate(source, own, routed))
+            with own.preparer.counting() as counted:
+                own = own._replace(preparer=counted)
+                evaluations.append(evaluating.evaluate(source, own, routed))
         if page is not None:
             write_page(page, self._folder.path.absolute().name, evaluations)
         return evaluations
@@ -211,7 +222,7 @@ class Learner:
 
         :param path: ``NAME.onnx``, beside which ``NAME.json`` gives the class names and
             the preprocessing. Any other path is a new folder, which gets one task as an
-            ordinary model of timm or transformers.
+            ordinary model of timm, transformers or sentence-transformers.
         :param task: The only task to write. Otherwise the graph chooses among all.
         """
         from avalanche_isolation.learner.library_export import export_task

@@ -45,6 +45,7 @@ class Course:
     ray: RayBackend | None = None
     learned: dict[int, Learned] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    _origin: Origin | None = None
 
     def run(self, requests: Sequence[tuple[str, str]]) -> None:
         """Learn each pair of a task's name and a source."""
@@ -73,18 +74,26 @@ class Course:
     def _planned(
         self, waiting: Mapping[int, tuple[str, str]], manifest: Manifest | None
     ) -> dict[int, Lesson]:
+        given = self.backbone, self.image_size, self.settings["reading"]["max_length"]
         if manifest is None:
-            modality = choosing.modality_of(next(iter(waiting.values()))[1])
-            given = self.backbone, self.image_size, modality
-            origin = choosing.new_origin(*given, self.trust)
-        else:
-            choosing.check_repeated(
-                manifest, self.backbone, self.image_size, self.trust
+            first, column = (
+                next(iter(waiting.values()))[1],
+                self.settings["reading"]["text_column"],
             )
+            modality = choosing.modalities_of(first, column)[0]
+            origin = choosing.new_origin(*given, modality, self.trust)
+        else:
+            choosing.check_repeated(manifest, *given, self.trust)
             origin = Origin.of(self.folder.path, manifest, self.trust)
+        if self._origin and self._origin.gives_network_of(origin):
+            origin = replace(origin, built=self._origin.built)
+        self._origin = origin
         lessons: dict[int, Lesson] = {}
         for position, (task, source) in waiting.items():
-            choosing.check_modality(source, origin.base.modality, origin.base.name)
+            column = self.settings["reading"]["text_column"]
+            choosing.check_modality(
+                source, origin.base.modality, origin.base.name, column
+            )
             if any(origin.backbone is None or e.task == task for e in lessons.values()):
                 continue
             earlier = None

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from avalanche_isolation import benchmarks
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.benchmarks.appending import benchmark_like
+from avalanche_isolation.benchmarks.assembly import altered
 from avalanche_isolation.benchmarks.loading import batch_loader
 from avalanche_isolation.engine import state
-from avalanche_isolation.learner import stores
+from avalanche_isolation.learner import provenance, stores
 from avalanche_isolation.learner.answering import BATCH, Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.manifest import Part
@@ -100,6 +102,9 @@ def teach(lesson: Lesson) -> Taught:
         subnetwork=index if shared else None,
         classes=dict(store.get(index).class_names or {}),
         samples=samples,
+        columns=benchmark.info.sources[0].columns,
+        folder=provenance.telling_folder(lesson.source),
+        altered=altered(benchmark.train_stream[0].dataset),
         accuracy=round(held_out.accuracy, 4),
         bit_depths=sorted({s.bit_depth or 8 for s in benchmark.info.sources} - {8}),
     )
@@ -110,9 +115,10 @@ def teach(lesson: Lesson) -> Taught:
 def _model(lesson: Lesson) -> tuple[IsolatedModel, list[int]]:
     """The model to train, and the ids of the task's older parts in it."""
     network = lesson.origin.build()
+    model = IsolatedModel(clone(network))
     if lesson.earlier is None:
-        return IsolatedModel(network), []
-    model, tasks = IsolatedModel(clone(network)), lesson.earlier.on(network)
+        return model, []
+    tasks = lesson.earlier.on(network)
     preprocessing = dict(lesson.preprocessing)
     if (backbone := lesson.origin.backbone) and backbone.modality == "text":
         preprocessing["tokenizer"] = backbone.name
@@ -125,25 +131,26 @@ def _benchmark(lesson: Lesson, model: IsolatedModel, older: list[int]) -> Any:
     origin, labels = lesson.origin, model.subnetworks
     options: Any = {"seed": lesson.seed, "test_fraction": _HELD_OUT, **lesson.reading}
     options |= {"backbone": origin.backbone, "augment": origin.backbone is None}
+    if lesson.earlier is not None:
+        given = options["text_column"], options["label_column"]
+        learned = lesson.earlier.manifest.columns(lesson.task)
+        options |= provenance.remembered_columns(
+            lesson.source, learned, origin.base.modality, *given
+        )
     if labels:
         place: Any = {"label": labels[older[0]]} if older else {"scenario": "task"}
         benchmark = benchmarks.appended_benchmark(
-            model, lesson.source, **place, **options
+            model, lesson.source, **place, **options | {"max_length": None}
         )
+    elif lesson.preprocessing:
+        benchmark = benchmark_like(lesson.preprocessing, lesson.source, **options)
     else:
         benchmark = benchmarks.heterogeneous_benchmark(
-            [lesson.source],
-            image_size=origin.image_size,
-            max_length=lesson.preprocessing.get("max_length"),
-            **options,
+            [lesson.source], image_size=origin.image_size, **options
         )
     if not older and len(names := benchmark.info.class_names[0]) < 2:
         reason = f"it has only the class {names[0]!r}, so nothing to tell apart"
         raise refusal(lesson.source, reason, "give it two classes or more")
-    own, wanted = stores.portable(benchmark.info.preprocessing), lesson.preprocessing
-    if wanted and own != wanted:
-        reason = f"it would be prepared as {own}, and the model's tasks as {wanted}"
-        raise refusal(lesson.source, reason, "learn it into another folder")
     return benchmark
 
 

@@ -1,21 +1,34 @@
-"""Writing one task as an ordinary model of timm or transformers."""
+"""Writing one task as an ordinary model of timm, transformers or sentence-transformers.
+
+Each gets the settings with which its library prepares inputs as the task's were.
+"""
 
 from __future__ import annotations
 
-import inspect
-import json
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from avalanche_isolation._errors import refusal
-from avalanche_isolation._files import staging_folder
+from avalanche_isolation._files import replace_file, staging_folder
+from avalanche_isolation.benchmarks.preparation import stored_format
+from avalanche_isolation.benchmarks.sources.images import Format
 from avalanche_isolation.learner.predicting import Opened
-from avalanche_isolation.models.backbones import Backbone, image_processor, quietly
+from avalanche_isolation.learner.sentence_export import save_modules
+from avalanche_isolation.models.backbones import Backbone, quietly
+from avalanche_isolation.models.backbones.building import interpolates
 from avalanche_isolation.subnets.io.export import export_subnetwork
 
 _AS_ONNX = "give a path that ends in .onnx"
+# What the base's old task left in its configuration, and would change the scores.
+_STALE = (
+    *("sbert_ce_default_activation_function", "sentence_transformers"),
+    *("function_to_apply", "task_specific_params", "finetuning_task"),
+)
 
 
 def export_task(opened: Opened, backbone: Backbone | None, path: Path) -> list[Path]:
@@ -23,6 +36,9 @@ def export_task(opened: Opened, backbone: Backbone | None, path: Path) -> list[P
     answerer = opened.answerer
     if backbone is None:
         reason = f"{opened.manifest.base} is no model of timm or transformers"
+        raise refusal("export", reason, _AS_ONNX)
+    if backbone.fixed_length:
+        reason = f"its library would not pad texts as {opened.manifest.base} needs"
         raise refusal("export", reason, _AS_ONNX)
     if len(answerer.names) > 1:
         reason = "an ordinary model holds one task"
@@ -35,76 +51,128 @@ def export_task(opened: Opened, backbone: Backbone | None, path: Path) -> list[P
         raise refusal(str(path), "it exists already", "give a new folder")
     model, names = export_subnetwork(answerer.store, *answerer.among), answerer.classes
     labels = [names[0].get(i, f"unused {i}") for i in range(max(names[0]) + 1)]
-    size = opened.manifest.preprocessing.get("image_size")
-    size = (size, size) if isinstance(size, int) else size and tuple(size)
+    save = _save_text if backbone.modality == "text" else _save_image_classifier
+    save = _save_timm if backbone.library == "timm" else save
     with staging_folder(path.parent) as staging:
-        if backbone.library == "timm":
-            _save_timm(model, backbone, labels, size, staging / "model")
-        else:
-            _save_transformers(model, opened, backbone, labels, size, staging / "model")
-        os.replace(staging / "model", path)
-    return sorted(path.iterdir())
+        save(model, opened, backbone, labels, staging / "model")
+        replace_file(staging / "model", path)
+    return sorted(file for file in path.rglob("*") if file.is_file())
+
+
+def _one_rule(opened: Opened) -> Format:
+    """A library crops every image or none, so it does what most of the task's got."""
+    form = stored_format(opened.manifest.preprocessing)
+    parts = opened.manifest.parts(opened.answerer.names[0])
+    stretched = sum(part.altered for part in parts)
+    cropped = sum(part.samples or 0 for part in parts) - stretched
+    if stretched and cropped:
+        warnings.warn(
+            f"{stretched:,} of the task's images were too wide or tall to crop, and "
+            f"{cropped:,} were not. The exported model prepares all images as the "
+            "larger group; an ONNX export has the rule for both.",
+            stacklevel=5,
+        )
+    if stretched > cropped:
+        return replace(form, crop=False, resize_to=form.size)
+    height, width = (int(side / form.crop_fraction) for side in form.size)
+    return replace(form, resize_to=form.resize_to or (height, width))
 
 
 def _save_timm(
-    model: Any, backbone: Backbone, labels: list[str], size: Any, folder: Path
+    model: Any, opened: Opened, backbone: Backbone, labels: list[str], folder: Path
 ) -> None:
     from timm.models import save_for_hf
 
-    config = json.loads((backbone.files() / "config.json").read_bytes())
+    form, config = _one_rule(opened), backbone.located().json("config.json")
     arguments = config.get("model_args", {}) | {"num_classes": len(labels)}
     if model.pretrained_cfg.get("fixed_input_size"):
-        arguments["img_size"] = size
+        arguments["img_size"] = form.size
     # Without what describes the old classes, or another size for testing.
     model.pretrained_cfg = {
         key: value
         for key, value in model.pretrained_cfg.items()
         if not key.startswith(("label_", "test_"))
-    } | {"input_size": (len(backbone.mean), *size), "num_classes": len(labels)}
+    } | {
+        "input_size": (form.channels, *form.size),
+        "num_classes": len(labels),
+        "crop_mode": "center" if form.crop else "squash",
+        "crop_pct": 1.0 if form.resize_to == form.size else backbone.crop_fraction,
+    }
     model.num_classes = len(labels)
     own = {"num_classes": len(labels), "label_names": labels}
     save_for_hf(model, str(folder), own, arguments, safe_serialization=True)
 
 
-def _save_transformers(
-    model: Any,
-    opened: Opened,
-    backbone: Backbone,
-    labels: list[str],
-    size: Any,
-    folder: Path,
-) -> None:
+def _save_classifier(model: Any, labels: list[str], folder: Path) -> None:
     import transformers
 
     model.config.id2label = dict(enumerate(labels))
     model.config.label2id = {name: i for i, name in enumerate(labels)}
+    model.config.problem_type = "single_label_classification"
+    for name in _STALE:
+        vars(model.config).pop(name, None)
     with quietly(transformers):
         model.save_pretrained(folder)
-        if backbone.modality == "text":
-            tokenizer = backbone.tokenizer()
-            tokenizer.model_max_length = opened.manifest.preprocessing["max_length"]
-            tokenizer.save_pretrained(folder)
-            return
-        _resized(image_processor(backbone), backbone, size).save_pretrained(folder)
-    optional = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-    if optional and size != backbone.image_size:
+
+
+def _save_text(
+    model: Any, opened: Opened, backbone: Backbone, labels: list[str], folder: Path
+) -> None:
+    tokenizer = backbone.tokenizer()
+    tokenizer.model_max_length = opened.manifest.preprocessing["max_length"]
+    tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side  # To be saved.
+    if backbone.pooling:
+        save_modules(model, opened.manifest.preprocessing, labels, folder)
+    else:
+        _save_classifier(model, labels, folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _save_image_classifier(
+    model: Any, opened: Opened, backbone: Backbone, labels: list[str], folder: Path
+) -> None:
+    form = _one_rule(opened)
+    if interpolates(model) and form.size != backbone.image_size:
+        _resize_positions(model, *form.size)
+    _save_classifier(model, labels, folder)
+    _processor(form, opened.manifest.preprocessing).save_pretrained(folder)
+
+
+def _processor(form: Format, preprocessing: Any) -> Any:
+    """A processor that does just what its settings say, unlike some backbones' own."""
+    import transformers
+    from PIL import Image
+
+    height, width = form.resize_to or form.size
+    settings = {
+        "size": {"shortest_edge": max(height, width)}
+        if form.crop
+        else {"height": height, "width": width},
+        "do_center_crop": True,
+        "crop_size": {"height": form.size[0], "width": form.size[1]},
+        "resample": Image.Resampling[form.resize.upper()].value,
+    }
+    if form.channel_order == "BGR":  # Only this one can, and it does not normalise.
+        return transformers.MobileViTImageProcessor(**settings)
+    mean, std = preprocessing["mean"], preprocessing["std"]
+    return transformers.BitImageProcessor(image_mean=mean, image_std=std, **settings)
+
+
+@torch.no_grad()
+def _resize_positions(model: Any, height: int, width: int) -> None:
+    """Store the position embeddings at the task's size, where the model can."""
+    if model.config.model_type not in ("vit", "deit"):
         warnings.warn(
             "The task was learned at another image size than the backbone's, so call "
             "the exported model with interpolate_pos_encoding=True.",
-            stacklevel=4,
+            stacklevel=5,
         )
-
-
-def _resized(processor: Any, backbone: Backbone, size: Any) -> Any:
-    """The image processor, with each of its sizes scaled as the inputs are."""
-    own: Any = backbone.image_size
-    scales = {"height": size[0] / own[0], "width": size[1] / own[1]}
-    rule = processor.to_dict()
-    for name in ("size", "crop_size"):
-        if rule.get(name):
-            rule[name] = {
-                side: round(value * scales.get(side, max(scales.values())))
-                for side, value in rule[name].items()
-                if value
-            }
-    return type(processor).from_dict(rule)
+        return
+    layer, patch = model.base_model.embeddings, model.config.patch_size
+    _, count, channels = layer.position_embeddings.shape
+    count += (height // patch) * (width // patch) - layer.patch_embeddings.num_patches
+    resized = layer.interpolate_pos_encoding(
+        torch.zeros(1, count, channels), height, width
+    )
+    layer.position_embeddings = torch.nn.Parameter(resized.contiguous())
+    model.config.image_size = height if height == width else [height, width]

@@ -19,7 +19,9 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation._names import one_line, suggest
 
 FORMAT = "avalanche_isolation model folder"
-VERSION = 1
+#: Version 2 reads a backbone as its own library does. It only adds keys, to the base's
+#: options and the preprocessing, so a folder of version 1 stays one as it learns on.
+VERSION = 2
 #: The weights that a backbone's classifier has, and its published files lack.
 DRAWN = "base.safetensors"
 #: The copy of a backbone that came from a folder.
@@ -70,16 +72,22 @@ class Part(_Record):
     :param subnetwork: Otherwise, its id in the shared file.
     :param classes: The name of each of its outputs.
     :param samples: How many it was trained on.
+    :param altered: How many of those were cut, as texts, or stretched, as images.
     :param accuracy: The task's on this part's held-out samples, from 0 to 1.
     :param bit_depths: Those of its images, if they are not 8.
+    :param columns: Those of its table that held the inputs and the labels.
+    :param folder: The name of its source's folder, if the source's own is generic.
     """
 
     id: _Id | None = None
     subnetwork: int | None = None
     classes: dict[int, str] = Field(min_length=1)
     samples: int | None = None
+    altered: int = 0
     accuracy: float | None = None
     bit_depths: list[int] = []
+    columns: tuple[str, str] | tuple[()] = ()
+    folder: str = ""
 
 
 class Manifest(_Record):
@@ -153,6 +161,15 @@ class Manifest(_Record):
         return dict(
             sorted(c for part in self.parts(name) for c in part.classes.items())
         )
+
+    def columns(self, name: str | None) -> list[tuple[str, ...]]:
+        """The columns that a task, or else each task, last learned from."""
+        tasks = self.tasks if name is None else {name} & self.tasks.keys()
+        return [self.tasks[task][-1].columns for task in tasks]
+
+    def folders(self) -> dict[str, list[str]]:
+        """The ``folder`` of each task's parts."""
+        return {name: [p.folder for p in parts] for name, parts in self.tasks.items()}
 
     def weight_files(self, name: str) -> dict[str, str]:
         """The files that hold a task, each with its id."""

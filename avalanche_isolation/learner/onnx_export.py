@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation._files import staging_folder, write_text
+from avalanche_isolation._files import replace_file, staging_folder, write_text
 from avalanche_isolation.learner.inputs import Item
 from avalanche_isolation.learner.onnx_graph import AnswerGraph
 from avalanche_isolation.learner.predicting import Opened
 
-FORMAT, VERSION = "avalanche_isolation ONNX description", 1
+FORMAT, VERSION = "avalanche_isolation ONNX description", 2
 
 _TOLERANCE = 0.01  # Of a probability. Another order of sums moves it by about 1e-5.
 _INSTEAD = "upgrade torch and onnxscript, or export one task as an ordinary model"
@@ -55,7 +55,7 @@ def export_onnx(opened: Opened, path: Path, unknown: bool) -> list[Path]:
         write_text(folder / described.name, text + "\n")
         names = sorted(os.listdir(folder), key=lambda name: (name == path.name, name))
         for name in names:
-            os.replace(folder / name, path.with_name(name))
+            replace_file(folder / name, path.with_name(name))
     return [path.with_name(name) for name in reversed(names)]
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from avalanche_isolation._errors import IsolationError
-from avalanche_isolation.benchmarks.preparation import prepare
+from avalanche_isolation.benchmarks.preparation import alteration, prepared
 from avalanche_isolation.learner.answering import BATCH, Answerer
 from avalanche_isolation.learner.inputs import Item
 from avalanche_isolation.learner.manifest import Manifest
@@ -42,6 +45,17 @@ class Preparer:
         own = {"bit_depths": depths} if tokenizer is None else {"tokenizer": ""}
         self.preprocessing, self.tokenizer = manifest.preprocessing | own, tokenizer
         self.window = _WINDOWS[manifest.base.modality]
+        self._altered = self._total = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[Preparer]:
+        """Give a copy, and warn at the end of the inputs that it cut or stretched."""
+        own = copy.copy(self)
+        own._altered = own._total = 0
+        yield own
+        if own._altered:
+            said = alteration(own._altered, own._total, self.preprocessing)
+            warnings.warn(said, stacklevel=4)
 
     def __call__(self, items: Sequence[Item]) -> Prepared:
         """Decode images, or tokenize texts and sort them by length."""
@@ -49,9 +63,11 @@ class Preparer:
         rows = [i for i in range(len(items)) if i not in errors]
         if not rows:
             return Prepared(None, rows, errors)
+        self._total += len(rows)
         if self.tokenizer is not None:
             texts = [items[i].value for i in rows]
-            x = prepare(texts, self.preprocessing, tokenizer=self.tokenizer)
+            x, cut = prepared(texts, self.preprocessing, tokenizer=self.tokenizer)
+            self._altered += cut
             real = x.get("attention_mask", x["input_ids"] != 0)
             order = real.sum(1).argsort(stable=True)
             x = {key: value[order] for key, value in x.items()}
@@ -63,12 +79,13 @@ class Preparer:
             )
         errors |= {i: why for i, why in images.items() if isinstance(why, str)}
         rows = [i for i in rows if i not in errors]
-        x = torch.cat([images[i] for i in rows]) if rows else None
+        x = torch.cat([images[i][0] for i in rows]) if rows else None
+        self._altered += sum(images[i][1] for i in rows)
         return Prepared(x, rows, errors)
 
     def _image(self, item: Item) -> Any:
         try:
-            return prepare([item.value], self.preprocessing)
+            return prepared([item.value], self.preprocessing)
         except IsolationError as error:
             return error.problems[0].reason.replace(f" {str(item.value)!r}", "")
 
@@ -90,15 +107,16 @@ def predictions(
 ) -> Iterator[Prediction]:
     """Yield one prediction for each item."""
     remaining = iter(items)
-    while some := list(islice(remaining, window or preparer.window)):
-        yield from answered(some, preparer(some), answerer, unknown)
+    with preparer.counting() as counted:
+        while some := list(islice(remaining, window or preparer.window)):
+            yield from answered(some, counted(some), answerer, unknown)
 
 
 def answered(
-    items: Sequence[Item], prepared: Prepared, answerer: Answerer, unknown: bool = False
+    items: Sequence[Item], batch: Prepared, answerer: Answerer, unknown: bool = False
 ) -> list[Prediction]:
     """The prediction for each of the items that were prepared together."""
-    x, rows, errors = prepared
+    x, rows, errors = batch
     found = {i: Prediction(items[i].name, error=why) for i, why in errors.items()}
     if rows:
         answers = answerer(x, unknown)

@@ -73,7 +73,7 @@ def _write_folder(
     shared = {"outputs": benchmark.n_classes} if store.sharing.head else {}
     base = origin.base.model_copy(update=shared)
     manifest = Manifest(method=cell.method.name, base=base, preprocessing=preprocessing)
-    new = origin.writers()
+    new, columns = origin.writers(), [s.columns for s in benchmark.info.sources]
     separate = cell.method.name == "graft" and origin.backbone is not None
     if not separate:
         tree = stores.network_tree(replace(store, preprocessing=preprocessing), router)
@@ -87,6 +87,7 @@ def _write_folder(
             place = {"id": tree["id"]}
         part = Part(
             classes=model.class_names[index],
+            columns=columns[0] if len({*columns}) == 1 else (),
             bit_depths=benchmark.info.preprocessing.get("bit_depths", []),
             **place,  # type: ignore[arg-type]
         )

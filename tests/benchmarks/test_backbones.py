@@ -4,10 +4,8 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from avalanche_isolation import IsolationError
@@ -20,56 +18,7 @@ from avalanche_isolation.benchmarks import (
 from avalanche_isolation.models import Backbone
 from avalanche_isolation.subnets import batches
 from tests.benchmarks import tiny_models
-from tests.benchmarks.helpers import class_folders, save, tensors
-
-CROPPED = {"size": {"shortest_edge": 20}, "crop_size": {"height": 16, "width": 16}}
-
-
-def slopes(path):
-    """A wide image whose colours tell where each pixel came from."""
-    y, x = np.mgrid[:80, :120]
-    planes = np.dstack([2 * x, 3 * y, x + y]).astype(np.uint8)
-    return save(Image.fromarray(planes), path)
-
-
-def prepared(folder, image, tmp_path):
-    source = class_folders(tmp_path / "photos")
-    info = heterogeneous_benchmark([source], backbone=folder).info
-    return prepare(image, info.to_dict()["preprocessing"])[0]
-
-
-def levels_apart(first, second):
-    deviation = torch.tensor(tiny_models.STD)[:, None, None]
-    return float(((first - second) * deviation).abs().max() * 255)
-
-
-@pytest.mark.parametrize(
-    "rule",
-    [
-        {},
-        {"processor": "BitImageProcessor", **CROPPED},
-        {"processor": "ConvNextImageProcessor", "size": {"shortest_edge": 16}}
-        | {"crop_pct": 0.8},
-    ],
-    ids=["stretched", "cropped", "by share"],
-)
-def test_inputs_are_those_of_the_image_processor(rule, tmp_path):
-    folder, image = (
-        tiny_models.vit(tmp_path / "vit", **rule),
-        slopes(tmp_path / "a.png"),
-    )
-    processor = sys.modules["transformers"].AutoImageProcessor.from_pretrained(folder)
-    expected = processor(Image.open(image), return_tensors="pt").pixel_values[0]
-    assert levels_apart(prepared(folder, image, tmp_path), expected) < 2.5
-
-
-@pytest.mark.parametrize("mode", ["center", "squash"])
-def test_inputs_are_those_of_timms_transform(mode, tmp_path):
-    folder = tiny_models.timm_model(tmp_path / "vit", crop_pct=0.8, crop_mode=mode)
-    timm, image = sys.modules["timm"], slopes(tmp_path / "a.png")
-    data = timm.data.resolve_model_data_config(Backbone.open(folder).classifier(2))
-    expected = timm.data.create_transform(**data)(Image.open(image))
-    assert levels_apart(prepared(folder, image, tmp_path), expected) < 2.5
+from tests.benchmarks.helpers import class_folders, tensors
 
 
 @pytest.mark.parametrize("make", [tiny_models.timm_model, tiny_models.vit])
@@ -97,7 +46,7 @@ def test_the_base_is_the_saved_one_whatever_the_seed(make, tmp_path, capfd):
     body = [n for n in states[0] if not n.startswith(("head.", "classifier."))]
     assert all(torch.equal(states[0][name], states[2][name]) for name in body)
     saved = load_file(tmp_path / "model.safetensors")
-    kept = {name.removeprefix("bert."): states[0][name] for name in body}
+    kept = {name.removeprefix("encoder."): states[0][name] for name in body}
     shared = saved.keys() & kept.keys()
     assert len(shared) > 10 and all(torch.equal(saved[n], kept[n]) for n in shared)
 
@@ -186,6 +135,22 @@ def test_an_incomplete_folder_is_refused(tmp_path):
     save_file({"other": torch.zeros(1)}, tmp_path / "model.safetensors")
     with pytest.raises(IsolationError, match="most of its weights do not fit"):
         Backbone.open(tmp_path).classifier(2)
+
+
+def test_an_adapter_is_refused_with_a_remedy_that_works(tmp_path):
+    peft, library = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    base = tiny_models.bert(tmp_path / "base")
+    settings = peft.LoraConfig(target_modules=["value"], init_lora_weights=False)
+    adapted = peft.get_peft_model(library.AutoModel.from_pretrained(base), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(IsolationError, match=r"PEFT adapter.*merge_and_unload"):
+        Backbone.open(tmp_path / "adapter")
+    ids = torch.tensor([[3, 4, 5]])
+    expected = adapted.eval()(input_ids=ids).last_hidden_state
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    Backbone.open(base).tokenizer().save_pretrained(tmp_path / "merged")
+    network = Backbone.open(tmp_path / "merged").classifier(2)
+    torch.testing.assert_close(network.encoder(ids).last_hidden_state, expected)
 
 
 def test_a_model_of_the_wrong_kind_is_refused(tmp_path):

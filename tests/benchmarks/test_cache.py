@@ -152,6 +152,7 @@ def test_the_format_of_version_2(tmp_path, folder):
         "shape": [4, 1, 2, 2],
         "classes": ["7", "5"],
         "labels": [0, 0, 1, 1],
+        "aspects": [1.0, 1.0, 1.0, 1.0],
         "unreadable": {},
         "peak": 0,
         "more_frames": [],

@@ -188,7 +188,7 @@ def test_unreadable_images_are_all_named_or_skipped_and_counted(tmp_path, clean)
     assert f"skipped {bad[1]}" in describe(skipped)
 
 
-@pytest.mark.parametrize("side", [9000, 60000])
+@pytest.mark.parametrize("side", [13100, 60000])
 def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     path = split_folders(tmp_path) / "train" / "cat" / "0.png"
     data = path.read_bytes()
@@ -196,5 +196,5 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     path.write_bytes(
         data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
     )
-    with pytest.raises(IsolationError, match=r"0.png: .*limit of 80,000,000 pixels"):
+    with pytest.raises(IsolationError, match=r"0.png: .*limit of 170,000,000 pixels"):
         build(tmp_path)

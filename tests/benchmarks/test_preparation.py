@@ -65,7 +65,7 @@ def test_a_new_file_is_prepared_as_the_test_set_was(chosen, photos):
         with pytest.raises(IsolationError, match="pass it as transform="):
             prepare(files, stored)
     elif "channels" in chosen:
-        assert stored == RELEASED
+        assert stored == RELEASED | {"max_aspect": 1.6}
 
 
 def test_a_wide_size_keeps_the_centre_of_a_tall_image():

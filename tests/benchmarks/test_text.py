@@ -60,7 +60,8 @@ def texts(x):
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_every_loader_gives_what_the_tokenizer_gives_that_batch(table, side):
     tokenizer = hugging_face(padding_side=side)
-    benchmark = build(table, table, tokenizer=tokenizer, max_length=8)
+    with pytest.warns(UserWarning, match="6 of 30 texts were cut to 8 tokens"):
+        benchmark = build(table, table, tokenizer=tokenizer, max_length=8)
     first, second = (experience.dataset for experience in benchmark.train_stream)
     for loader in (
         batch_loader(pickle.loads(pickle.dumps(first)), batch_size=2, shuffle=True),
@@ -90,7 +91,10 @@ def test_a_function_is_called_once_for_each_text_and_cut_to_length(table, left):
         outputs = by_words([" ".join(t.split()[:: -1 if left else 1]) for t in batch])
         return {key: part.flip(1) if left else part for key, part in outputs.items()}
 
-    benchmark = build(table, tokenizer=counted, max_length=3, train_limit=12)
+    with pytest.warns(UserWarning, match="were cut"):
+        benchmark = build(table, tokenizer=counted, max_length=3, train_limit=12)
+    cut = sum(len(text.split()) > 3 for text in seen)
+    assert benchmark.info.notes[0].startswith(f"animals: {cut} of 18 texts were cut")
     found = texts(tensors(benchmark.train_stream[0].dataset)[0])
     assert found == [" ".join(text.split()[:3]) for text in seen[:12]]
     assert len(seen) == len(set(seen)) == 12 + 6

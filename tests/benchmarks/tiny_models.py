@@ -6,6 +6,18 @@ import torch
 WORDS = ["[UNK]", "[PAD]", "[END]", "ant", "bee", "cat", "and"]
 MEAN, STD = [0.1, 0.2, 0.3], [0.5, 0.25, 0.125]
 _SMALL = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+_USUAL = _SMALL | {"intermediate_size": 8, "max_position_embeddings": 66}
+_SIZES = {
+    "gpt2": _SMALL,
+    "distilbert": {"dim": 8, "n_heads": 2, "n_layers": 1, "hidden_dim": 8},
+    "llama": _USUAL | {"num_key_value_heads": 2},
+    "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    | {"decoder_start_token_id": 1},
+    "xlnet": {"d_model": 8, "d_inner": 8, "n_head": 2, "d_head": 4, "n_layer": 1},
+    "bart": {"d_model": 8, "init_std": 0.5}
+    | {f"{p}coder_{n}": 2 for p in ("en", "de") for n in ("layers", "attention_heads")}
+    | {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
+}
 
 
 def timm_model(folder, architecture="vit_tiny_patch16_224", seed=1, **data):
@@ -51,6 +63,42 @@ def gpt2(folder):
     config = library.GPT2Config(vocab_size=len(WORDS), **marks, **_SMALL)
     library.GPT2Model(config).save_pretrained(folder)
     _tokenizer(library, eos_token="[END]").save_pretrained(folder)
+    return folder
+
+
+def text_model(folder, kind, loader="AutoModel", side="right", limit=24, **more):
+    """Any architecture of transformers, with weights large enough to tell texts apart.
+
+    Its tokenizer tells letter case apart, and closes each text with a token.
+    """
+    library = pytest.importorskip("transformers")
+    from tokenizers import processors
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(WORDS), "pad_token_id": 1, "eos_token_id": 2}
+    sizes |= {"bos_token_id": 2, "initializer_range": 0.5, **_SIZES.get(kind, _USUAL)}
+    config = library.AutoConfig.for_model(kind, **sizes | more)
+    getattr(library, loader).from_config(config).save_pretrained(folder)
+    marks = {"pad_token": "[PAD]", "eos_token": "[END]", "padding_side": side}
+    tokenizer = _tokenizer(library, model_max_length=limit, **marks)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "$A [END]", special_tokens=[("[END]", 2)]
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def sentence_model(folder, *layers, pooling="mean", include_prompt=True, **options):
+    """A tiny BERT as sentence-transformers saves it, with more modules after it."""
+    library = pytest.importorskip("sentence_transformers")
+    kinds = pytest.importorskip("sentence_transformers.models")
+    encoder = text_model(folder.with_name(f"{folder.name}-encoder"), "bert")
+    first = kinds.Transformer(str(encoder))
+    second = kinds.Pooling(8, pooling, include_prompt=include_prompt)
+    modules = [first, second, *layers]
+    library.SentenceTransformer(modules=modules, device="cpu", **options).save(
+        str(folder), create_model_card=False
+    )
     return folder
 
 

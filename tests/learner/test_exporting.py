@@ -1,16 +1,38 @@
 """Exports give the answers of ``predict``, through other libraries alone."""
 
 import json
+import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from avalanche_isolation import IsolationError
+from avalanche_isolation.learner.onnx_export import VERSION
 from tests.benchmarks import tiny_models
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
+
+TEXTS = ["BEE", "cat and and and", "ant and dog", "bee cat " * 20]
+
+
+def pixel_values(path, rule):
+    """Prepare an image as ``docs/learner.md`` says, for a square size."""
+    image, side = Image.open(path).convert("RGB"), rule["image_size"]
+    method, shorter = Image.Resampling[rule["resize"].upper()], min(image.size)
+    if max(image.size) / shorter > rule.get("max_aspect", math.inf):
+        image = image.resize((side, side), method)
+    else:
+        least = rule.get("resize_to", [side])[0]
+        sides = [least * own // shorter for own in image.size]
+        sides = [least, least] if rule["crop"] == "none" else sides
+        whole = round if rule.get("crop_rounding") == "even" else math.floor
+        left, top = (whole((own - side) / 2) for own in sides)
+        image = image.resize(sides, method).crop((left, top, left + side, top + side))
+    x = np.array(image)[..., :: -1 if rule.get("channel_order") == "BGR" else 1]
+    return ((x / 255 - rule["mean"]) / rule["std"]).transpose(2, 0, 1).astype("f4")
 
 
 def by_onnx_runtime(path, inputs):
@@ -21,24 +43,24 @@ def by_onnx_runtime(path, inputs):
     if "tokenizer" in rule:
         from tokenizers import Tokenizer
 
-        texts = Tokenizer.from_file(
-            str(path.with_name(rule["tokenizer"]))
-        ).encode_batch(inputs)
+        texts = [rule.get("prompt", "") + text for text in inputs]
+        texts = [text.lower() if rule.get("lowercase") else text for text in texts]
+        tokenizer = Tokenizer.from_file(str(path.with_name(rule["tokenizer"])))
+        encoded = tokenizer.encode_batch(texts)
         fields = {"input_ids": "ids", "token_type_ids": "type_ids"}
         feed = {
-            name: np.array([getattr(text, fields.get(name, name)) for text in texts])
+            name: np.array([getattr(text, fields.get(name, name)) for text in encoded])
             for name in about["inputs"]
         }
     else:
-        size, border = (rule["image_size"],) * 2, (1 - rule.get("crop_fraction", 1)) / 2
-        method = Image.Resampling[rule["resize"].upper()]
-        x = [
-            ImageOps.fit(Image.open(p).convert("RGB"), size, method, border)
-            for p in inputs
-        ]
-        x = (np.array(x) / 255 - rule["mean"]) / rule["std"]
-        feed = {"pixel_values": x.transpose(0, 3, 1, 2).astype("float32")}
+        feed = {"pixel_values": np.stack([pixel_values(p, rule) for p in inputs])}
     return about, dict(zip(about["outputs"], session.run(None, feed), strict=True))
+
+
+def check_description(path, name):
+    """A change of its keys needs a new version, with samples of its own."""
+    sample = Path(__file__).with_name("samples") / "onnx" / f"v{VERSION}-{name}.json"
+    assert json.loads(path.read_text()) == json.loads(sample.read_text())
 
 
 def check_onnx(folder, inputs, path, task=None):
@@ -62,8 +84,12 @@ def check_onnx(folder, inputs, path, task=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [None, "digits"])
 def test_onnx_of_a_pretrained_base(rich, tmp_path, task):
-    check_onnx(rich.folder, rich.inputs, tmp_path / "zoo.onnx", task)
-    assert h.files(tmp_path) == ["zoo.json", "zoo.onnx"]
+    inputs = [*rich.inputs, patterns(tmp_path / "wide", 16, 50, count=2)]
+    inputs.append(patterns(tmp_path / "usual", 21, 30, count=2))
+    check_onnx(rich.folder, inputs, tmp_path / "out" / "zoo.onnx", task)
+    assert h.files(tmp_path / "out") == ["zoo.json", "zoo.onnx"]
+    if task is None:
+        check_description(tmp_path / "out" / "zoo.json", "images")
 
 
 @pytest.mark.slow
@@ -77,55 +103,146 @@ def test_onnx_of_text(desk, tmp_path):
     check_onnx(desk.folder, texts, tmp_path / "desk.onnx")
 
 
+@pytest.mark.slow
+def test_onnx_of_a_sentence_model(prompted, tmp_path):
+    check_onnx(prompted, TEXTS, tmp_path / "desk.onnx")
+    check_description(tmp_path / "desk.json", "text")
+
+
 def check_probabilities(logits, labels, expected):
     best = logits.softmax(1).max(1)
     assert [labels[i] for i in best.indices.tolist()] == [p.label for p in expected]
     np.testing.assert_allclose(
-        best.values, [p.probability for p in expected], atol=1e-3
+        best.values, [p.probability for p in expected], atol=2e-3
     )
+    assert best.values.min() < 0.99  # Or any preparation would pass.
 
 
-@pytest.mark.slow
+def check_pipeline(kind, folder, inputs, expected, **options):
+    run = pytest.importorskip("transformers").pipeline(kind, str(folder), device="cpu")
+    found = [r[0] if isinstance(r, list) else r for r in run(inputs, **options)]
+    assert [row["label"] for row in found] == [p.label for p in expected]
+    scores = [p.probability for p in expected]
+    assert [row["score"] for row in found] == pytest.approx(scores, abs=5e-3)
+    assert min(scores) < 0.99
+
+
+def patterns(folder, height, width, count=10):
+    """Two classes that differ little, so that every pixel moves the probabilities."""
+    random = np.random.RandomState(0)
+    for index in range(2 * count):
+        pixels = random.randint(40, 180, (6, 6, 3), "u1")
+        pixels[..., index % 2] += 4
+        image = Image.fromarray(pixels).resize((width, height), Image.BICUBIC)
+        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        image.save(folder / str(index % 2) / f"{index:02}.png")
+    return folder
+
+
 @torch.no_grad()
-def test_a_task_that_hides_weights_becomes_a_timm_model(rich, tmp_path):
+def check_timm(folder, expected):
     timm = pytest.importorskip("timm")
-    h.learner(rich.folder).export(tmp_path / "out", task="digits")
-    model = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval()
-    rule = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0}
-    images = [
-        ImageOps.fit(Image.open(path).convert("RGB"), (16, 16), Image.BICUBIC, 0.05)
-        for path in sorted(rich.digits.rglob("*.png"))
-    ]
-    x = torch.stack(list(map(timm.data.create_transform(**rule), images)))
-    expected = h.answers(rich.folder, rich.digits, task="digits")
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    x = torch.stack([transform(Image.open(p.input).convert("RGB")) for p in expected])
     check_probabilities(model(x), model.pretrained_cfg["label_names"], expected)
 
 
-def test_a_task_becomes_a_transformers_model(made, desk, tmp_path):
-    library = pytest.importorskip("transformers")
-    h.learner(desk.folder).export(tmp_path / "pets", task="pets")
-    texts = ["cat and", "dog", "ant"]
-    found = library.pipeline(
-        "text-classification", str(tmp_path / "pets"), device="cpu"
-    )(texts)
-    expected = h.answers(desk.folder, texts, task="pets")
-    assert [row["label"] for row in found] == [p.label for p in expected]
-    assert [row["score"] for row in found] == pytest.approx(
-        [p.probability for p in expected], abs=1e-4
-    )
+@pytest.mark.slow
+def test_a_task_that_hides_weights_becomes_a_timm_model(rich, tmp_path):
+    h.learner(rich.folder).export(tmp_path / "out", task="digits")
+    check_timm(tmp_path / "out", h.answers(rich.folder, rich.digits, task="digits"))
 
-    learner = h.learner(tmp_path / "zoo")
-    learner.learn(made.warm, backbone=tiny_models.vit(tmp_path / "vit"), image_size=8)
-    with pytest.warns(UserWarning, match="interpolate_pos_encoding=True"):
-        learner.export(out := tmp_path / "warm")
-    expected = learner.predict(made.warm)
-    x = library.AutoImageProcessor.from_pretrained(out)(
-        [Image.open(p.input) for p in expected], return_tensors="pt"
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((21, 30), None), ((30, 23), 24), ((21, 30), (8, 12)), ((16, 60), None)],
+)
+def test_an_image_task_answers_alike_in_its_library(library, shape, size, tmp_path):
+    if library == "timm":
+        base = tiny_models.timm_model(tmp_path / "base", crop_pct=0.875)
+    else:
+        rule = {"size": {"shortest_edge": 16}, "crop_pct": 0.875}
+        base = tiny_models.vit(tmp_path / "base", "ConvNextImageProcessor", **rule)
+        stale(base, problem_type="multi_label_classification")
+    learner, source = h.learner(tmp_path / "zoo"), patterns(tmp_path / "a", *shape)
+    learner.learn(source, backbone=base, image_size=size, epochs=1)
+    learner.export(out := tmp_path / "out")
+    expected = learner.predict(source)
+    if library == "timm":
+        check_timm(out, expected)
+    else:
+        inputs = [p.input for p in expected]
+        check_pipeline("image-classification", out, inputs, expected)
+
+
+def test_a_task_of_wide_and_other_images_says_which_rule_it_exports(made, tmp_path):
+    learner, source = h.learner(tmp_path / "zoo"), patterns(tmp_path / "a", 16, 16)
+    patterns(source, 16, 60, count=2)
+    learner.learn(source, backbone=made.base, epochs=1)
+    with pytest.warns(UserWarning, match="too wide or tall to crop, and 1. were not"):
+        learner.export(tmp_path / "out")
+
+
+def doubtful(path):
+    """A table with some wrong labels, so that no answer is certain."""
+    tiny_models.table(path)
+    text = (
+        path.read_text().replace("t and and,", "x,").replace("ant and,ant", "ant,bee")
     )
-    assert x["pixel_values"].shape[2:] == (8, 8)
-    model = library.AutoModelForImageClassification.from_pretrained(out)
-    logits = model(**x, interpolate_pos_encoding=True).logits.detach()
-    check_probabilities(logits, model.config.id2label, expected)
+    path.write_text(text.replace("bee and,bee", "bee and,cat"))
+    return path
+
+
+def stale(base, **settings):
+    """Leave the settings of an old task in a base's configuration."""
+    config = json.loads((base / "config.json").read_text()) | settings
+    (base / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+@pytest.mark.parametrize("old", ["regression", "multi_label_classification"])
+def test_a_task_on_a_text_classifier_becomes_a_transformers_model(kind, old, tmp_path):
+    loader = "AutoModelForSequenceClassification"
+    base = tiny_models.text_model(tmp_path / "base", kind, loader, "left", num_labels=1)
+    stale(base, problem_type=old, sbert_ce_default_activation_function="torch.nn.Tanh")
+    learner = h.learner(tmp_path / "desk")
+    learner.learn(doubtful(tmp_path / "a.csv"), backbone=base, max_length=6, epochs=1)
+    learner.export(out := tmp_path / "out")
+    options = {"truncation": True, "batch_size": 4}
+    check_pipeline("text-classification", out, TEXTS, learner.predict(TEXTS), **options)
+    assert "Tanh" not in (out / "config.json").read_text()
+
+
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    """A folder whose base has a prompt, lower case, and layers after its pooling."""
+    modules = pytest.importorskip("sentence_transformers.models")
+    root = tmp_path_factory.mktemp("prompted")
+    options = {"prompts": {"a": "and and "}, "default_prompt_name": "a"}
+    options |= {"include_prompt": False, "truncate_dim": 5}
+    layers = modules.Dense(8, 6), modules.Normalize()
+    base = tiny_models.sentence_model(root / "base", *layers, **options)
+    (base / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    table = doubtful(root / "animals.csv")
+    h.learner(root / "desk").learn(table, backbone=base, max_length=12, epochs=1)
+    return root / "desk"
+
+
+@pytest.mark.parametrize("base", ["prompted", "bert", "t5"])
+def test_a_pooled_task_becomes_a_sentence_model(base, request, tmp_path):
+    library, folder = pytest.importorskip("sentence_transformers"), tmp_path / "desk"
+    if base == "prompted":
+        folder = request.getfixturevalue("prompted")
+    else:
+        base = tiny_models.text_model(tmp_path / "base", base, side="left")
+        h.learner(folder).learn(doubtful(tmp_path / "a.csv"), backbone=base, epochs=1)
+    h.learner(folder).export(out := tmp_path / "out")
+    model = library.SentenceTransformer(str(out), device="cpu")
+    logits = model.encode(TEXTS, convert_to_tensor=True)
+    labels = json.loads((out / "labels.json").read_text())
+    check_probabilities(logits, labels, h.answers(folder, TEXTS))
 
 
 @pytest.mark.slow

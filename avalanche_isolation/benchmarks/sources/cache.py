@@ -28,19 +28,22 @@ from rich.markup import escape
 from rich.progress import track
 
 from ..._errors import refusal
-from ..._files import atomic_path
+from ..._files import atomic_path, file_hash
 from .images import IGNORED, Converted, Format, Masked, MaskError, to_pixels
-from .source import Split, digest, file_hash
+from .source import Split, digest
 
 VERSION = 2
 _CHUNK = 32
 
 
 class Pixels:
-    """Images in a cache file. Copies and worker processes map it again."""
+    """Images in a cache file. Copies and worker processes map it again.
 
-    def __init__(self, path: Path, shape: tuple[int, ...]):
-        self.path = path
+    :param aspects: Each original's width over its height.
+    """
+
+    def __init__(self, path: Path, shape: tuple[int, ...], aspects: np.ndarray):
+        self.path, self.aspects = path, aspects
         self.array = (
             np.asarray(np.memmap(path, np.uint8, "r", shape=shape))
             if shape[0]
@@ -52,7 +55,7 @@ class Pixels:
         return self.array.take(rows, axis=0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pixels, (self.path, self.array.shape)
+        return Pixels, (self.path, self.array.shape, self.aspects)
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,8 @@ def decode(
 
 
 def _open(folder: Path, index: dict[str, Any]) -> Decoded:
-    pixels = Pixels(folder / index["file"], tuple(index["shape"]))
+    shape, aspects = tuple(index["shape"]), np.array(index["aspects"])
+    pixels = Pixels(folder / index["file"], shape, aspects)
     labels = [index["classes"][label] for label in index["labels"]]
     return Decoded(
         pixels, labels, index["unreadable"], index["peak"], index["more_frames"]
@@ -178,7 +182,7 @@ def _convert(
 def _write(folder: Path, results: Iterable[_Result]) -> dict[str, Any]:
     contents = hashlib.sha256()
     classes: dict[str, int] = {}
-    labels, unreadable, more_frames, peak = [], {}, [], 0
+    labels, aspects, unreadable, more_frames, peak = [], [], {}, [], 0
     unnamed = folder / f"{uuid.uuid4().hex}.new"
     with atomic_path(unnamed) as temporary, open(temporary, "wb") as output:
         for file, result, label in results:
@@ -189,6 +193,7 @@ def _write(folder: Path, results: Iterable[_Result]) -> dict[str, Any]:
             output.write(data)
             contents.update(data)
             labels.append(classes.setdefault(label, len(classes)))
+            aspects.append(result.aspect)
             peak = max(peak, result.peak)
             if result.more_frames:
                 more_frames.append(file)
@@ -201,6 +206,7 @@ def _write(folder: Path, results: Iterable[_Result]) -> dict[str, Any]:
         "file": named.name,
         "classes": list(classes),
         "labels": labels,
+        "aspects": aspects,
         "unreadable": unreadable,
         "peak": peak,
         "more_frames": more_frames,

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 IGNORED = 255
-MAX_PIXELS = 80_000_000
+MAX_PIXELS = 170_000_000  # Just below what Pillow itself refuses.
+#: Photos of 4:3 and 3:2 are cropped, as backbones expect. A wider image would lose more
+#: than three eighths of itself.
+MAX_ASPECT = 1.6
 _TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels"
 _CHANNELS = (1, 3, 4)
+_Bytes = bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class Format:
     :param resize: The name of one of Pillow's filters.
     :param crop: Take the centre of an image of another shape, and do not stretch it.
     :param crop_fraction: The share of each side that is kept, before that.
+    :param resize_to: Instead of that, do as the backbones' libraries do: resize the
+        image to this height and width, or to cover them if ``crop``, and then cut
+        whole pixels off its sides.
+    :param crop_rounding: Then, how half a pixel of margin is rounded: ``"down"``, or
+        to ``"even"``.
+    :param max_aspect: An image is stretched whole if its shape is further from that of
+        ``size`` than by this factor.
+    :param channel_order: ``"RGB"`` or ``"BGR"``.
     """
 
     size: tuple[int, int]
@@ -35,10 +48,20 @@ class Format:
     resize: str = "bicubic"
     crop: bool = True
     crop_fraction: float = 1.0
+    resize_to: tuple[int, int] | None = None
+    crop_rounding: str = "down"
+    max_aspect: float | None = None
+    channel_order: str = "RGB"
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels + self.masks, *self.size
+
+    def stretches(self, aspect: Any) -> Any:
+        """Whether images of this width over height are too wide or tall to crop."""
+        limit = self.max_aspect if self.crop and self.max_aspect else math.inf
+        ratio = aspect * self.size[0] / self.size[1]
+        return (ratio > limit) | (1 / ratio > limit)
 
 
 @dataclass(frozen=True)
@@ -55,11 +78,13 @@ class Converted:
 
     :param planes: ``uint8`` of shape ``(channels, height, width)``. A mask is one
         more plane, so that it is stored and augmented with its image.
+    :param aspect: The original's width over its height.
     :param peak: The largest value, if the image's integers are wider than a byte.
     :param more_frames: The file has further pages or frames, which are not read.
     """
 
     planes: np.ndarray
+    aspect: float
     peak: int = 0
     more_frames: bool = False
 
@@ -69,37 +94,64 @@ class MaskError(ValueError):
 
 
 def to_pixels(image: Any, form: Format, mask: Any = None) -> Converted:
-    """Crop and resize a file, PIL image, array or tensor."""
+    """Crop and resize a path, bytes, an open file, a PIL image, array or tensor."""
     if isinstance(image, Masked):
         image, mask = image.image, image.mask
-    if isinstance(image, Path):
-        with _open(image) as opened:
-            if mask is None:  # JPEGs can decode at 1/8 scale.
-                opened.draft(None, (4 * form.size[1], 4 * form.size[0]))
-            # The second frame of a camera's MPO file is a preview of the first.
-            frames = getattr(opened, "is_animated", False) and opened.format != "MPO"
-            converted = to_pixels(ImageOps.exif_transpose(opened), form, mask)
-            return replace(converted, more_frames=frames)
-    image, peak = _in_bytes(image, form)
-    fitted = _fitted(image, form, Image.Resampling[form.resize.upper()])
-    planes = fitted.reshape(*form.size, form.channels).transpose(2, 0, 1)
-    if mask is not None:
-        ids = Image.fromarray(_class_ids(mask, (image.height, image.width)))
-        fitted = _fitted(ids, form, Image.Resampling.NEAREST)
-        planes = np.concatenate([planes, fitted[None]])
-    return Converted(planes, peak)
+    if not _is_encoded(image):
+        return _converted(image, form, mask)
+    with _open(image) as opened:
+        sides = None
+        if mask is None and opened.format in ("JPEG", "MPO"):  # Decode them smaller.
+            sides = opened.size[:: -1 if _orientation(opened) > 4 else 1]
+            opened.draft(None, (4 * form.size[1], 4 * form.size[0]))
+        # The second frame of a camera's MPO file is a preview of the first.
+        frames = getattr(opened, "is_animated", False) and opened.format != "MPO"
+        return replace(_converted(opened, form, mask, sides), more_frames=frames)
 
 
 def upright(image: Any, form: Format) -> Image.Image:
-    """Give a file, PIL image, array or tensor as 8-bit RGB or grey, at its own size."""
-    if isinstance(image, Path):
+    """Give what :func:`to_pixels` takes as 8-bit RGB or grey, at its own size."""
+    if _is_encoded(image):
         with _open(image) as opened:
-            return upright(ImageOps.exif_transpose(opened), form)
+            return upright(opened, form)
     return _in_bytes(image, form)[0]
 
 
+def _converted(image: Any, form: Format, mask: Any, sides: Any = None) -> Converted:
+    """Fit an image, whose width and height were ``sides`` if it is decoded smaller."""
+    image, peak = _in_bytes(image, form)
+    sides = sides or image.size
+    fitted = _fitted(image, sides, form, Image.Resampling[form.resize.upper()])
+    planes = fitted.reshape(*form.size, form.channels).transpose(2, 0, 1)
+    planes = planes[::-1] if form.channel_order == "BGR" else planes
+    if mask is not None:
+        ids = Image.fromarray(_class_ids(mask, (image.height, image.width)))
+        fitted = _fitted(ids, sides, form, Image.Resampling.NEAREST)
+        planes = np.concatenate([planes, fitted[None]])
+    return Converted(planes, sides[0] / sides[1], peak)
+
+
+def _is_encoded(image: Any) -> bool:
+    return isinstance(image, Path | _Bytes) or hasattr(image, "read")
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation: 1 is upright, and from 5 to 8 the sides are swapped."""
+    found = image.getexif().get(ExifTags.Base.Orientation)
+    return found if found in range(1, 9) else 1
+
+
+def _turned(image: Any) -> Any:
+    """A PIL image as its EXIF orientation shows it. Anything else stays as it is."""
+    if not isinstance(image, Image.Image):
+        return image
+    check_pixels(image.size)
+    image.load()  # This turns a TIFF already.
+    return ImageOps.exif_transpose(image) if _orientation(image) > 1 else image
+
+
 def _in_bytes(image: Any, form: Format) -> tuple[Image.Image, int]:
-    peak = 0
+    image, peak = _turned(image), 0
     # Pillow would clip its integer and float modes at 255, not scale them.
     if not isinstance(image, Image.Image) or image.mode[0] in "IF":
         array, peak = _to_bytes(_channels_last(np.asarray(image)), form.bits)
@@ -110,13 +162,32 @@ def _in_bytes(image: Any, form: Format) -> tuple[Image.Image, int]:
     return image.convert("RGB" if form.channels == 3 else "L"), peak
 
 
-def _fitted(image: Image.Image, form: Format, method: Image.Resampling) -> np.ndarray:
+def _fitted(
+    image: Image.Image, sides: tuple[int, int], form: Format, method: Image.Resampling
+) -> np.ndarray:
     size, border = form.size[::-1], (1 - form.crop_fraction) / 2
+    if form.stretches(sides[0] / sides[1]):
+        return np.asarray(image.resize(size, method))
+    if form.resize_to is not None:
+        resized = form.resize_to[::-1]
+        resized = _covering(sides, resized) if form.crop else resized
+        whole: Any = round if form.crop_rounding == "even" else math.floor
+        left, top = (whole((a - b) / 2) for a, b in zip(resized, size, strict=True))
+        box = (left, top, left + size[0], top + size[1])
+        return np.asarray(image.resize(resized, method).crop(box))
     if form.crop:
         return np.asarray(ImageOps.fit(image, size, method, border))
     left, top = border * image.width, border * image.height
     box = (left, top, image.width - left, image.height - top)
     return np.asarray(image.resize(size, method, box))
+
+
+def _covering(sides: tuple[int, int], least: tuple[int, int]) -> tuple[int, int]:
+    """Scale ``sides`` to cover ``least``, rounded as timm and transformers do."""
+    if least[0] == least[1]:
+        return least[0] * sides[0] // min(sides), least[0] * sides[1] // min(sides)
+    ratio = min(sides[0] / least[0], sides[1] / least[1])
+    return round(sides[0] / ratio), round(sides[1] / ratio)
 
 
 def check_pixels(shape: tuple[int, ...]) -> None:
@@ -125,14 +196,15 @@ def check_pixels(shape: tuple[int, ...]) -> None:
         raise ValueError(_TOO_LARGE)
 
 
-def _open(path: Path) -> Image.Image:
+def _open(file: Any) -> Image.Image:
     try:
-        opened = Image.open(path)
+        in_memory = isinstance(file, _Bytes)
+        opened = Image.open(io.BytesIO(file) if in_memory else file)
     except Image.DecompressionBombError as error:  # Pillow's own, higher limit.
         raise ValueError(_TOO_LARGE) from error
     if math.prod(opened.size) > MAX_PIXELS:
-        opened.close()
-        raise ValueError(_TOO_LARGE)
+        with opened:  # Which closes only a file that Pillow opened.
+            raise ValueError(_TOO_LARGE)
     return opened
 
 
@@ -162,14 +234,14 @@ def _to_bytes(array: np.ndarray, bits: int) -> tuple[np.ndarray, int]:
 
 
 def _class_ids(mask: Any, shape: tuple[int, int]) -> np.ndarray:
-    if isinstance(mask, Path):
+    if _is_encoded(mask):
         with _open(mask) as opened:
             if opened.format == "JPEG":
                 raise MaskError(
                     "its mask is a JPEG, whose compression alters class ids"
                 )
-            return _class_ids(ImageOps.exif_transpose(opened), shape)
-    ids = np.asarray(mask)  # A palette image gives its indices.
+            return _class_ids(opened, shape)
+    ids = np.asarray(_turned(mask))  # A palette image gives its indices.
     if ids.shape not in (shape, (1, *shape), (*shape, 1)):
         raise MaskError(f"its mask has the shape {ids.shape}, not {shape}")
     if ids.dtype.kind not in "biuf" or not (
