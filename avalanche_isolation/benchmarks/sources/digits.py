@@ -14,6 +14,7 @@ from .targets import check_targets
 
 # Images in [0, 1], their targets, and the names of any outputs or mask classes.
 Drawing = tuple[np.ndarray, np.ndarray, tuple[str, ...]]
+_TEST_SHARE = 0.2  # As for any source without a test part, by default.
 
 
 def read_digits(name: str, objective: str) -> Source:
@@ -30,7 +31,7 @@ def read_digits(name: str, objective: str) -> Source:
     pixels = np.rint(images * 255).astype(np.uint8)
     train, test = (
         array_split(name, objective, pixels[rows], targets[rows])
-        for rows in split_off(np.arange(len(values)), values, 0.2, random)
+        for rows in split_off(np.arange(len(values)), values, _TEST_SHARE, random)
     )
     return Source(name, train, test, names)
 

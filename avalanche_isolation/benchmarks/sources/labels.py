@@ -21,7 +21,10 @@ _NOT_LABELLED = re.compile(
 )
 # These are such marks unless another class is of their kind, as "EU" is of "NA"'s.
 _DOUBTFUL = {r"NA": r"[A-Z]{2,4}", r"\?+|[-\u2013\u2014]+": r"\W+"}
-_LIST = re.compile(r"\[.*]|\(.*\)|\{.*}", re.DOTALL)
+_BRACKETED = re.compile(r"\[.*]|\(.*\)|\{.*}", re.DOTALL)
+_SECOND_ITEM = re.compile(r",\s*[^\s)]|[\d.'] +[\d']")  # NumPy writes no commas.
+_PART = re.compile(r"[^,;|\s][^,;|\n]*")
+_RATING = re.compile(r"-?\d+,(00?|50?|25|75)")  # With a decimal comma, so no list.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _AMOUNT = re.compile(rf"[$€£]? ?({_NUMBER.pattern})( ?[%€]| [A-Za-z°]{{1,3}})?")
 # Scales of ratings and lists of versions stay below these counts of distinct numbers.
@@ -116,16 +119,13 @@ def several_labels(place: str, column: str, example: object) -> IsolationError:
 
 def _combinations(labels: Collection[str]) -> Iterator[str]:
     """Yield the labels that list several others, which ``Paris, France`` does not."""
-    if 2 * len(lists := list(filter(_LIST.fullmatch, labels))) > len(labels):
-        yield from (
-            each for each in lists if re.search(r",\s*[^\s)]|[\d.'] +[\d']", each)
-        )
-    if all(re.fullmatch(r"[^,;|\n]*|-?\d+,(00?|50?|25|75)", each) for each in labels):
-        return  # Any commas are decimal ones.
-    parts = {label: re.findall(r"[^,;|\s][^,;|\n]*", label) for label in labels}
+    if 2 * len(lists := list(filter(_BRACKETED.fullmatch, labels))) > len(labels):
+        yield from filter(_SECOND_ITEM.search, lists)
+    parts = {label: [part.strip() for part in _PART.findall(label)] for label in labels}
+    if all(len(parts[each]) < 2 or _RATING.fullmatch(each) for each in labels):
+        return
     holders, first = defaultdict(set), defaultdict(set)
     for label, own in parts.items():
-        own[:] = map(str.strip, own)
         for position, part in enumerate(own):
             holders[part].add(label)
             first[part].add(position == 0)
