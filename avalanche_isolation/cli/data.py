@@ -49,18 +49,12 @@ def data(
     protocol = requested_protocol(stream, source, kind, {"models": model}, forced)
 
     from avalanche_isolation.benchmarks import contact_sheet, describe
-    from avalanche_isolation.experiments.protocol.cells import Part, Settings
     from avalanche_isolation.experiments.running.building import Site, build_benchmark
 
-    parts, merged = [], dict(protocol.settings)
-    for first in (protocol.streams[0], protocol.models[0]):
-        options = dict(first.values)
-        merged |= {k: options.pop(k) for k in Settings.model_fields if k in options}
-        parts.append(Part(name=first.name, options=options))
-    settings = Settings(**merged | protocol.forced)
+    cell = protocol.cell(protocol.streams[0], protocol.models[0], "", {})
     root = data_root or protocol.data_root
     site = Site(protocol.folder, root, download, trust_remote_code=trust_remote_code)
-    benchmark = build_benchmark(parts[0], settings, protocol.seeds[0], site, parts[1])
+    benchmark = build_benchmark(cell, site)
     say(describe(benchmark))
     if out or "tokenizer" not in benchmark.info.preprocessing:
         sheet = contact_sheet(benchmark, out or Path("runs", f"{protocol.name}.png"))

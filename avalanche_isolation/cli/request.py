@@ -60,13 +60,12 @@ def ray_backend(
     jobs: int | None,
 ) -> RayBackend:
     """Turn the flags for Ray into a backend."""
-    from joblib import cpu_count
-
+    from avalanche_isolation._processes import default_jobs
     from avalanche_isolation.experiments.running import ray_backend
     from avalanche_isolation.subnets.devices import choose_device
 
     there, gpus = ray_backend.placement(device, choose_device(device), address, gpus)
-    jobs = jobs or (min(cpu_count(), 4) if gpus or there == "cpu" else 1)
+    jobs = jobs or default_jobs("cpu" if gpus else there)  # Ray shares out the GPUs.
     retries = 2 if retries is None else retries
     return ray_backend.RayBackend(address, jobs, there, gpus, retries)
 

@@ -1,6 +1,5 @@
 """The ``run`` command."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +24,7 @@ from avalanche_isolation.cli.options import (
     option,
 )
 from avalanche_isolation.cli.output import console, say
-from avalanche_isolation.cli.publishing import publish
+from avalanche_isolation.cli.report import publish
 
 
 def run(
@@ -94,10 +93,8 @@ def run(
     kind = {"scenario": scenario, "objective": objective}
     protocol = requested_protocol(target, source, kind, lists, settings | training)
 
-    from joblib import cpu_count
-
+    from avalanche_isolation._processes import default_jobs
     from avalanche_isolation.experiments.running.building import Site
-    from avalanche_isolation.experiments.running.joblib_backend import execute
     from avalanche_isolation.experiments.running.study_run import run_study
     from avalanche_isolation.learner.studies import save_cell
     from avalanche_isolation.subnets.devices import choose_device
@@ -107,14 +104,13 @@ def run(
     saver = save_cell if save_models else None
     site = Site(protocol.folder, root, download, found, trust_remote_code, saver)
     out = out or Path("runs", protocol.name.partition("~")[0])
-    at_once = jobs or (min(cpu_count(), 4) if found == "cpu" else 1)
-    runs: Any = partial(execute, jobs=at_once)
+    where: Any = jobs or default_jobs(found)
     if backend == "ray":
-        runs = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
-    failures = run_study(protocol, out, site, runs, console(stderr=True))
+        where = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
+    failures = run_study(protocol, out, site, where, console(stderr=True))
     publish(out, protocol.name, None, out if report else None)
     if save_models:
         say(f"Models: {out / 'models'}, named as in the cell column of the results")
     for failure in failures:
-        say(f"Failed: {failure.label}: {failure.reason}", stderr=True)
+        say(f"Failed: {failure}", stderr=True)
     raise typer.Exit(1 if failures else 0)

@@ -6,10 +6,11 @@ study that is replaced, or run with overriding flags, is kept as ``NAME~HASH``.
 ``partial/`` holds the checkpoints and tracebacks of unfinished cells.
 
 ``KEY`` hashes the cell's names, options, settings and seed, its data, a pretrained
-model's revision, and the code. It leaves out labels, paths and the device, so protocols
-that share a folder reuse each other's cells, even while both run. A cell that meets
-changed code or data during a study fails, and so never stores a result under the old
-key. Each cell uses one thread, so its numbers do not depend on ``--jobs``.
+model's revision, and the code without its comments and docstrings. It leaves out
+labels, paths and the device, so protocols that share a folder reuse each other's cells,
+even while both run. A cell that meets changed code or data during a study fails, and so
+never stores a result under the old key. Each cell uses one thread, so its numbers do
+not depend on ``--jobs``.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation._files import user_path, write_text
+from avalanche_isolation._files import replace_file, user_path, write_text
 from avalanche_isolation._names import suggest
 from avalanche_isolation.evaluation import scores
 from avalanche_isolation.evaluation.timeline import Timeline
@@ -34,7 +35,7 @@ VERSION = 1
 Accuracies = list["float | None"]
 
 
-class Stored(BaseModel):
+class VersionedFile(BaseModel):
     """A JSON file with a format version."""
 
     version: int = VERSION
@@ -48,7 +49,7 @@ class Stored(BaseModel):
         write_text(path, "{" + ",\n".join(lines) + "}\n")
 
 
-class Result(Stored):
+class Result(VersionedFile):
     """What one cell measured. Accuracies are in percent, ``None`` if not measured.
 
     :param metric: What the accuracies are: another objective gives its own score.
@@ -171,7 +172,7 @@ class Group(BaseModel):
     chosen: dict[str, Any] = {}
 
 
-class Study(Stored):
+class Study(VersionedFile):
     """One protocol's cells."""
 
     title: str
@@ -188,7 +189,7 @@ class Run:
     result: Result
 
 
-_S = TypeVar("_S", bound=Stored)
+_S = TypeVar("_S", bound=VersionedFile)
 
 
 def read(kind: type[_S], path: Path) -> _S:
@@ -208,6 +209,16 @@ def read(kind: type[_S], path: Path) -> _S:
 def result_path(folder: Path, key: str) -> Path:
     """Where the result of the cell ``key`` lies."""
     return folder / "cells" / f"{key}.json"
+
+
+def model_path(folder: Path, key: str) -> Path:
+    """Where ``run --save-models`` keeps the model of a cell."""
+    return folder / "models" / key
+
+
+def scratch_path(folder: Path, key: str) -> Path:
+    """Where an unfinished cell keeps its checkpoint and its progress."""
+    return folder / "partial" / key
 
 
 def stored_result(folder: Path, key: str) -> Result | None:
@@ -273,7 +284,7 @@ def save_study(folder: Path, name: str, study: Study) -> None:
         keys = {k for g in read(Study, earlier).groups for k in g.cells.values()}
         only_there = [k for k in keys - listed if result_path(folder, k).exists()]
         if earlier == path and only_there:
-            earlier.replace(path.with_name(f"{name}~{digest(sorted(keys))[:6]}.json"))
+            replace_file(path, path.with_stem(f"{name}~{digest(sorted(keys))[:6]}"))
         elif earlier != path and not only_there:
             earlier.unlink()
     study.write(path)

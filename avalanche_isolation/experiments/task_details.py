@@ -12,37 +12,36 @@ import numpy as np
 
 from avalanche_isolation.experiments.results import Result
 
-_SAMPLE = (24, 48)
-_SAMPLED_LAYERS = 4
+# What a figure of a page's width can show: rows and columns, of so many layers.
+_SAMPLE, _SAMPLED_LAYERS = (24, 48), 4
 
 
-def pack_tasks(
-    records: Sequence[Mapping[str, Any]], usage: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """Merge task records with usage. Lists run over ``usage["layer_sizes"]``.
+def pack_tasks(records: Sequence[Any], usage: Any) -> list[dict[str, Any]]:
+    """Merge task records with a model's usage. Lists run over its ``layer_sizes``.
 
     ``keep`` has the keep ratios, in thousandths, of the epochs in which they changed.
     ``votes`` maps an older subnetwork to its mean cosines, in hundredths, and to a
     string with ``1`` for each reused layer.
     """
-    layers = list(usage["layer_sizes"])
-    by_subnetwork = {record["subnetwork"]: record for record in records}
-    tasks = []
-    for owned in usage["tasks"]:
-        record = by_subnetwork.get(owned["subnetwork"], {})
+    layers, tasks = list(usage.layer_sizes), []
+    by_subnetwork = {record.subnetwork: record for record in records}
+    for owned in usage.tasks:
         task = {
-            "owned": [owned["owned_by_layer"].get(layer, 0) for layer in layers],
-            "reused": owned["reused"],
-            "private": owned["private"],
-            "rate": _rounded(record.get("rate")),
-            "base_accuracy": _rounded(record.get("base_accuracy")),
-            "probes": [
-                [_rounded(probe[key]) for key in ("rate", "accuracy", "reward")]
-                for probe in record.get("probes", ())
-            ],
-            "keep": _pack_keep_ratios(record.get("keep_ratios", ()), layers),
-            "votes": _pack_votes(record.get("votes", ()), layers),
+            "owned": [owned.owned_by_layer.get(layer, 0) for layer in layers],
+            "reused": owned.reused,
+            "private": owned.private,
         }
+        if record := by_subnetwork.get(owned.subnetwork):
+            task |= {
+                "rate": _rounded(record.rate),
+                "base_accuracy": _rounded(record.base_accuracy),
+                "probes": [
+                    [_rounded(p.rate), _rounded(p.accuracy), _rounded(p.reward)]
+                    for p in record.probes
+                ],
+                "keep": _pack_keep_ratios(record.keep_ratios, layers),
+                "votes": _pack_votes(record.votes, layers),
+            }
         tasks.append({k: v for k, v in task.items() if v not in (None, [], {})})
     return tasks
 
@@ -135,16 +134,13 @@ def _pack_keep_ratios(
     return {str(i): row for i, row in enumerate(rows) if not i or row != rows[i - 1]}
 
 
-def _pack_votes(
-    votes: Sequence[Mapping[str, Any]], layers: list[str]
-) -> dict[str, list[Any]]:
-    cast = {(vote["subnetwork"], vote["layer"]): vote for vote in votes}
+def _pack_votes(votes: Sequence[Any], layers: list[str]) -> dict[str, list[Any]]:
+    cast = {(vote.subnetwork, vote.layer): vote for vote in votes}
     packed: dict[str, list[Any]] = {}
     for older in sorted({subnetwork for subnetwork, _ in cast}):
-        row = [cast.get((older, layer), {}) for layer in layers]
-        cosines = [vote.get("cosines") for vote in row]
+        row = [cast.get((older, layer)) for layer in layers]
         packed[str(older)] = [
-            [round(100 * np.mean(values)) if values else None for values in cosines],
-            "".join(str(int(v["reused"])) if v else "-" for v in row),
+            [round(100 * np.mean(v.cosines)) if v and v.cosines else None for v in row],
+            "".join(str(int(v.reused)) if v else "-" for v in row),
         ]
     return packed

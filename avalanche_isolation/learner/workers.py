@@ -52,7 +52,7 @@ def _in_worker(
     lesson: Lesson, driver: int | None
 ) -> tuple[Taught | IsolationError, list[str]]:
     """Also return the warnings, which are the driver's to show."""
-    from avalanche_isolation.experiments.running.joblib_backend import prepare_process
+    from avalanche_isolation._processes import prepare_process
 
     prepare_process(driver or os.getpid())
     with warnings.catch_warnings(record=True) as caught:

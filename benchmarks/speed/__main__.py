@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
+from avalanche_isolation._processes import keep_freed_memory
 from benchmarks.speed import (
     decoding,
     inference,

@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 
 from avalanche_isolation.benchmarks import named_benchmark
-from avalanche_isolation.cli import main
-from avalanche_isolation.experiments import cli, load_runs
+from avalanche_isolation.experiments import load_runs
 from avalanche_isolation.models import MLP
 from avalanche_isolation.subnets.devices import choose_device
 from avalanche_isolation.training import IsolatedPackNet
@@ -146,10 +145,6 @@ def test_a_tilde_is_expanded_in_every_path(tmp_path, monkeypatch):
     assert command("run", "~/s.toml", "--out=~/out", "--no-report").status == 0
     assert len(load_runs("~/out")) == 1
     assert os.listdir(tmp_path) == ["home"]
-
-
-def test_the_first_releases_entry_point_still_exists():
-    assert cli.main is main
 
 
 @pytest.mark.slow

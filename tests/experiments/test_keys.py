@@ -11,12 +11,8 @@ import pytest
 from avalanche_isolation import IsolationError
 from avalanche_isolation.experiments import load_runs
 from avalanche_isolation.experiments.results import stored_result
-from avalanche_isolation.experiments.running import (
-    cell_run,
-    import_paths,
-    package_code,
-    user_code,
-)
+from avalanche_isolation.experiments.running import cell_run, digests, import_paths
+from avalanche_isolation.experiments.running.cell_training import CellTraining
 from tests.experiments.helpers import MODEL, STREAM, TINY, cells, command, run, untimed
 
 BASE = TINY + STREAM + MODEL
@@ -41,7 +37,7 @@ def new_process(tmp_path, monkeypatch):
     def forget():
         for name in [name for name in sys.modules if name.startswith("own_")]:
             del sys.modules[name]
-        user_code._imported.clear()
+        digests._imported.clear()
         import_paths.forget_files()
 
     monkeypatch.syspath_prepend(tmp_path)
@@ -52,13 +48,13 @@ def new_process(tmp_path, monkeypatch):
 
 def when_training(monkeypatch, action):
     """Call ``action`` with the index of each experience, before it is trained."""
-    train = cell_run._Session._train
+    train = CellTraining._train
 
     def acting(session, experience, index):
         action(index)
         train(session, experience, index)
 
-    monkeypatch.setattr(cell_run._Session, "_train", acting)
+    monkeypatch.setattr(CellTraining, "_train", acting)
 
 
 @pytest.mark.parametrize(
@@ -86,14 +82,61 @@ def test_the_named_file_and_its_local_imports_count(
     (tmp_path / "own_parts/deep").mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    before = user_code.code_digest("named.py:net", tmp_path)
+    before = digests.code_digest("named.py:net", tmp_path)
     for name in "own_late", "own_parts.deep.sizes":
         __import__(name)
-    assert user_code.code_digest("named.py:net", tmp_path) == before
+    assert digests.code_digest("named.py:net", tmp_path) == before
     (tmp_path / edited).write_text(files[edited] + "\nEDITED = 1")
-    assert user_code.code_digest("named.py:net", tmp_path) == before
+    assert digests.code_digest("named.py:net", tmp_path) == before
     new_process()
-    assert (user_code.code_digest("named.py:net", tmp_path) != before) == counts
+    assert (digests.code_digest("named.py:net", tmp_path) != before) == counts
+
+
+CODE = """
+class Net:
+    def f(self, a, *, b=None):
+        if a:
+            print("text")
+        return {**a, 1: a[1:]}
+    def g(self): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        (
+            "class Net:",
+            '"The module."\n# A note.\nclass Net:  # More.\n    "Net."',
+            False,
+        ),
+        (
+            "        if a:",
+            '        """Größe.\n\n        More."""\n\n        if a:',
+            False,
+        ),
+        ("pass", '"Nothing."', False),
+        ('("text")', "(\n'text',\n)", False),
+        ("\n", "\r\n", False),
+        ('"text"', '"text # 1"', True),
+        ('"text"', 'b"text"', True),
+        ("        return", "            return", True),
+        ("b=None", "b", True),
+        ("b=None", "b=0", True),
+        ("[1:]", "[:1]", True),
+        ("1: a", "1.0: a", True),
+    ],
+)
+def test_comments_and_docstrings_do_not_count(tmp_path, new_process, old, new, counts):
+    def digest(named, imported):
+        (tmp_path / "named.py").write_bytes(f"import own_part\n{named}".encode())
+        (tmp_path / "own_part.py").write_bytes(imported.encode())
+        new_process()
+        return digests.code_digest("named.py:Net", tmp_path)
+
+    edited, before = CODE.replace(old, new), digest(CODE, CODE)
+    assert (digest(edited, CODE) != before) == counts
+    assert (digest(CODE, edited) != before) == counts
 
 
 def test_a_process_that_has_read_a_file_keeps_to_it(tmp_path, monkeypatch):
@@ -155,10 +198,10 @@ def test_data_that_is_edited_during_a_study_stores_nothing(tmp_path, monkeypatch
 
 def test_an_edit_or_a_new_version_of_the_package_counts(tmp_path, monkeypatch):
     def digest():
-        monkeypatch.setattr(package_code, "_ROOT", tmp_path)
-        found = package_code.source_digest(tmp_path)
-        monkeypatch.setattr(package_code, "_BEFORE_IMPORTS", found)
-        return package_code.package_digest.__wrapped__()
+        monkeypatch.setattr(digests, "_ROOT", tmp_path)
+        found = digests._package_sources()
+        monkeypatch.setattr(digests, "_BEFORE_IMPORTS", found)
+        return digests.package_digest.__wrapped__()
 
     (tmp_path / "cli").mkdir()
     first = digest()
@@ -166,9 +209,11 @@ def test_an_edit_or_a_new_version_of_the_package_counts(tmp_path, monkeypatch):
     assert digest() == first
     (tmp_path / "method.py").write_text("A = 1")
     with pytest.raises(IsolationError, match="while it was being imported"):
-        package_code.package_digest.__wrapped__()
+        digests.package_digest.__wrapped__()
     edited = digest()
-    monkeypatch.setattr(package_code, "version", lambda name: "99")
+    (tmp_path / "method.py").write_text('"""What it is."""\nA = 1  # And why.')
+    assert digests.package_digest.__wrapped__() == digest() == edited
+    monkeypatch.setattr(digests, "version", lambda name: "99")
     assert len({first, edited, digest()}) == 3
 
 
@@ -177,7 +222,7 @@ def test_a_file_copied_under_another_key_is_refused(tmp_path):
     run(tmp_path, text)
     lwf, naive = sorted((tmp_path / "out/cells").iterdir())
     assert load_runs(tmp_path / "out")[0].result.cell.digests[-1] == (
-        package_code.package_digest()
+        digests.package_digest()
     )
     shutil.copy(naive, lwf)
     for ended in run(tmp_path, text), command("report", tmp_path / "out"):

@@ -9,7 +9,7 @@ from torch import nn
 
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.experiments import load_runs
-from avalanche_isolation.experiments.running.fairness import equalise, suit_online
+from avalanche_isolation.experiments.running.fairness import treat_equally
 from tests.experiments.helpers import DOMAINS, MODEL, STREAM, TINY, cells, run
 
 BASE = TINY + STREAM + MODEL
@@ -81,7 +81,7 @@ def test_norms_are_measured_on_replayed_samples_too(kind):
     net = nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 2))
     optimizer = torch.optim.SGD(net.parameters(), 0.01)
     strategy = kind(model=net, optimizer=optimizer, train_mb_size=16, evaluator=None)
-    equalise(strategy)
+    treat_equally(strategy)
     torch.manual_seed(0)
     strategy.train(benchmark.train_stream)
     black, white = (float(e.dataset[0][0].mean()) for e in benchmark.train_stream)
@@ -97,7 +97,7 @@ def test_an_online_baseline_s_norms_are_those_of_its_newest_batches():
     net[0].running_mean.fill_(50)  # Two steps leave it far behind.
     optimizer = torch.optim.SGD(net.parameters(), 0.01)
     strategy = Naive(model=net, optimizer=optimizer, train_mb_size=16, evaluator=None)
-    suit_online(strategy)
+    treat_equally(strategy, online=True)
     strategy.train(split_online_stream(benchmark.train_stream, 16))
     x = torch.stack([row[0] for row in benchmark.train_stream[0].dataset])
     torch.testing.assert_close(net[0].running_mean, x.mean((0, 2, 3)))
@@ -111,7 +111,7 @@ def test_der_stores_the_logits_of_measured_norms():
     net[0].running_mean.fill_(50)  # Two steps leave it far behind.
     optimizer = torch.optim.SGD(net.parameters(), 0.01)
     strategy = DER(model=net, optimizer=optimizer, train_mb_size=16, evaluator=None)
-    equalise(strategy)
+    treat_equally(strategy)
     torch.manual_seed(0)
     strategy.train(benchmark.train_stream[0])
     x, _, _, stored = strategy.storage_policy.buffer.eval()[0]

@@ -6,7 +6,7 @@ import pytest
 
 from avalanche_isolation.experiments import load_runs, summarise
 from avalanche_isolation.experiments.protocol.catalog import METHODS
-from avalanche_isolation.experiments.running import cell_run
+from avalanche_isolation.experiments.running.cell_training import CellTraining
 from tests.experiments.helpers import (
     DOMAINS,
     MODEL,
@@ -170,7 +170,7 @@ def test_a_baseline_trains_once_for_both_kinds_of_statistics(tmp_path):
 def test_a_cell_resumes_at_its_last_finished_experience(tmp_path, monkeypatch, method):
     text = TINY + DOMAINS + MODEL + f'curves = true\nmethods = ["{method}"]'
     run(tmp_path, text, out="unbroken")
-    train, trained = cell_run._Session._train, []
+    train, trained = CellTraining._train, []
 
     def fail_once(session, experience, index):
         trained.append(index)
@@ -178,7 +178,7 @@ def test_a_cell_resumes_at_its_last_finished_experience(tmp_path, monkeypatch, m
             raise MemoryError
         train(session, experience, index)
 
-    monkeypatch.setattr(cell_run._Session, "_train", fail_once)
+    monkeypatch.setattr(CellTraining, "_train", fail_once)
     assert [run(tmp_path, text).status for _ in range(2)] == [1, 0]
     assert trained == [0, 1, 2, 2]
     timed = {"train_seconds", "cpu_seconds", "task_cpu_seconds"}

@@ -24,14 +24,14 @@ from avalanche_isolation.experiments.protocol.catalog import (
     MODELS,
     pretrained_source,
 )
-from avalanche_isolation.experiments.protocol.cells import Settings
+from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-MOST_RUNS = 100_000
+MOST_RUNS = 100_000  # Far more than can be trained, and still quick to list.
 _Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
@@ -103,6 +103,25 @@ class Protocol:
     forced: dict[str, Any]
     folder: Path
     data_root: Path | None
+
+    def cell(self, stream: Variant, model: Variant, method: str, values: Any) -> Cell:
+        """Sort three entries' values into settings and options, for the first seed.
+
+        :param values: The method's, with those of one candidate if it is tuned.
+        """
+        options = [dict(stream.values), dict(model.values), dict(values)]
+        settings = dict(self.settings)
+        for entry in options:
+            settings |= {k: entry.pop(k) for k in Settings.model_fields if k in entry}
+        options[1] |= options[2].pop("model_options", {})
+        own = "sources" in stream.values  # Then the name is only a label.
+        return Cell(
+            stream=Part(name="sources" if own else stream.name, options=options[0]),
+            model=Part(name=model.name, options=options[1]),
+            method=Part(name=method, options=options[2]),
+            settings=Settings(**settings | self.forced),
+            seed=self.seeds[0],
+        )
 
 
 def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:

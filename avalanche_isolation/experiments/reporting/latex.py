@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+from avalanche_isolation._names import one_line
 from avalanche_isolation.experiments.protocol.cells import slug
-from avalanche_isolation.experiments.reporting.tables import Table, one_line
+from avalanche_isolation.experiments.reporting.tables import Table
 
 _SIGNS = {
     **{character: rf"\{character}" for character in "&%$#_{}"},

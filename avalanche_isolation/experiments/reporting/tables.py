@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rich import box
 from rich.cells import cell_len
-from rich.table import Table as RichTable
 from rich.text import Text
 
 from avalanche_isolation._files import readable
 from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import text_table
 from avalanche_isolation.experiments.protocol.cells import slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (
@@ -40,7 +39,9 @@ _COLUMNS = {
     "train_seconds": ("time (s)", 1, 1, False),
 }
 _MOST_EXPERIENCES = 6
-_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*", "²": "2"})
+_ASCII = str.maketrans(
+    {"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*", "²": "2", "─": "-"}
+)
 
 
 @dataclass(frozen=True)
@@ -77,31 +78,21 @@ class Table:
             signs = _ASCII if options.ascii_only else {}
             return readable(one_line(value).translate(signs), options.encoding)
 
-        lines = [list(map(text, row)) for row in [self.header, *self.rows]]
-        widths = [max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)]
-        parts = [[0]]
-        for column, width in enumerate(widths[1:], 1):
-            taken = sum(widths[index] for index in parts[-1])
-            if len(parts[-1]) > 1 and taken + width - 2 > options.max_width:
+        def lines(columns: list[int]) -> list[str]:
+            rows = (
+                [text(row[i]) for i in columns] for row in [self.header, *self.rows]
+            )
+            head, *body = text_table(rows, right=range(1, len(columns)))
+            return [head, text("─") * cell_len(head), *body]
+
+        parts = [[0, 1]]
+        for column in range(2, len(self.header)):
+            if cell_len(lines([*parts[-1], column])[0]) > options.max_width:
                 parts.append([0])
             parts[-1].append(column)
         yield Text(f"\n{text(self.title)}", style="bold")
-        for part in parts:
-            table = RichTable(
-                box=box.SIMPLE_HEAD,
-                show_edge=False,
-                pad_edge=False,
-                padding=(0, 0, 0, 1),
-            )
-            for index in part:
-                justify: Any = "right" if index else "left"
-                table.add_column(
-                    Text(lines[0][index]), justify=justify, overflow="fold"
-                )
-            for line in lines[1:]:
-                table.add_row(*(Text(line[index]) for index in part))
-            yield table
-            yield Text(text(self.note) if part is parts[-1] else "")
+        yield Text("\n\n".join("\n".join(lines(part)) for part in parts))
+        yield Text(text(self.note))
 
 
 def by_setting(summaries: Iterable[Summary]) -> list[list[Summary]]:

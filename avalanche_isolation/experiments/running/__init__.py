@@ -1,4 +1,4 @@
-"""Running a study: planning its cells, training them, and the two backends."""
+"""Running a study: planning its cells, and training them here or on Ray."""
 
-# First, so that the package's files are hashed before the slow imports read them.
-from avalanche_isolation.experiments.running import package_code  # noqa: F401
+# First, so that the package's files are noted before the slow imports read them.
+from avalanche_isolation.experiments.running import digests  # noqa: F401

@@ -26,7 +26,7 @@ from avalanche_isolation.experiments.protocol.catalog import (
     pretrained_source,
 )
 from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
-from avalanche_isolation.experiments.running.fairness import equalise, suit_online
+from avalanche_isolation.experiments.running.fairness import treat_equally
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
 from avalanche_isolation.experiments.running.stock_strategies import (
     check_stock,
@@ -38,7 +38,8 @@ from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
 
-EVAL_BATCH = 250
+_EVAL_BATCH = 250  # Larger is hardly faster, and no score depends on it.
+# Arguments that a protocol cannot give, by where they come from instead.
 _FROM_SETTINGS = {"data_root", "download", "seed", "name"}
 _PYTHON_ONLY = {"train_transform", "eval_transform"}
 _FROM_STREAM = {"num_classes", "in_channels", "image_size"}
@@ -68,22 +69,18 @@ class Site:
     save_model: Callable[..., None] | None = None
 
 
-def open_backbone(model: Part | None, site: Site) -> Backbone | None:
+def open_backbone(model: Part, site: Site) -> Backbone | None:
     """Describe a study's model, if it is a published one or a folder."""
-    if model is None or not (source := pretrained_source(model.name, site.folder)):
+    if not (source := pretrained_source(model.name, site.folder)):
         return None
     raise_any(_unknown(model.options, {"revision", "trust_remote_code"}))
     options = {"trust_remote_code": site.trust_remote_code, **model.options}
     return Backbone.open(source, **options)
 
 
-def build_benchmark(
-    stream: Part, settings: Settings, seed: int, site: Site, model: Part | None = None
-) -> Any:
-    """Build a stream, with a validation stream only if it is evaluated on that.
-
-    :param model: If it is a pretrained one, the inputs are prepared for it.
-    """
+def build_benchmark(cell: Cell, site: Site) -> Any:
+    """Build a cell's stream, with the inputs prepared for its model."""
+    stream, settings = cell.stream, cell.settings
     known = set(parameters(heterogeneous_benchmark))
     if "sources" not in stream.options:
         known = {*known, *parameters(named_benchmark)} - {"splits", "**"}
@@ -92,7 +89,7 @@ def build_benchmark(
     options = {
         "data_root": site.data_root,
         "download": site.download,
-        "seed": seed,
+        "seed": cell.seed,
         "train_limit": settings.train_limit,
         "test_limit": settings.test_limit,
         "validation": settings.validation if held_out else 0.0,
@@ -106,7 +103,7 @@ def build_benchmark(
     if isinstance(name := options.get("backbone"), str):
         trusted = site.trust_remote_code
         options["backbone"] = Backbone.open(name, trust_remote_code=trusted)
-    if backbone := open_backbone(model, site):
+    if backbone := open_backbone(cell.model, site):
         options["backbone"] = backbone
     if "sources" not in options:
         return named_benchmark(stream.name, **options)
@@ -148,9 +145,10 @@ def method_factory(method: Part, site: Site) -> Any:
     return resolve(entry.target, site.folder)
 
 
-def handles_batch_statistics(method: Part, site: Site) -> bool:
-    """Whether the method itself takes ``batch_statistics``, and trains by it."""
-    return "batch_statistics" in parameters(method_factory(method, site))
+def only_tests_with_batch_statistics(cell: Cell, site: Site) -> bool:
+    """Whether a cell asks for them, and its method has no option to train by them."""
+    known = parameters(method_factory(cell.method, site))
+    return cell.settings.batch_statistics and "batch_statistics" not in known
 
 
 def build_strategy(
@@ -177,7 +175,7 @@ def build_strategy(
         optimizer=optimizer,
         train_epochs=settings.epochs,
         train_mb_size=settings.batch_size,
-        eval_mb_size=EVAL_BATCH,
+        eval_mb_size=_EVAL_BATCH,
         device=site.device,
         plugins=list(plugins),
         evaluator=evaluator,
@@ -194,7 +192,7 @@ def build_strategy(
         )
     # Even with no metric it would copy the experience in every callback.
     strategy.plugins[:] = [p for p in strategy.plugins if p is not evaluator]
-    (suit_online if settings.online else equalise)(strategy)
+    treat_equally(strategy, online=settings.online)
     return strategy
 
 

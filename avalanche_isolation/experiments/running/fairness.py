@@ -65,27 +65,20 @@ def _mixed(loader: Any, memory: ConcatDataset[Any]) -> Iterator[list[torch.Tenso
         yield [torch.cat(pair) for pair in zip(batch, old, strict=True)]
 
 
-def _isolates(strategy: SupervisedTemplate) -> bool:
-    return any(isinstance(module, IsolatedModel) for module in strategy.model.modules())
+def treat_equally(strategy: SupervisedTemplate, online: bool = False) -> None:
+    """Start each experience without momentum, and end it by measuring BatchNorm.
 
-
-def suit_online(strategy: SupervisedTemplate) -> None:
-    """Measure BatchNorm before each evaluation, and let replay sample evenly.
-
-    Its default gives each experience an equal share, which is none on a long stream.
+    :param online: Instead, measure BatchNorm before each evaluation, and let replay
+        sample evenly. Its default gives each experience an equal share, which is none
+        on a long stream.
     """
-    if not _isolates(strategy):
-        strategy.plugins.insert(0, RecentNormsPlugin())
-    for plugin in (p for p in strategy.plugins if isinstance(p, ReplayPlugin)):
+    plugins = strategy.plugins
+    for plugin in (p for p in plugins if online and isinstance(p, ReplayPlugin)):
         if isinstance(plugin.storage_policy, ExperienceBalancedBuffer):
             plugin.storage_policy = ReservoirSamplingBuffer(plugin.mem_size)
-
-
-def equalise(strategy: SupervisedTemplate) -> None:
-    """Start each experience without momentum, and end it by measuring BatchNorm."""
-    if _isolates(strategy):
+    if any(isinstance(module, IsolatedModel) for module in strategy.model.modules()):
         return
-    strategy.plugins.insert(0, _FreshOptimizer())
-    if not any(isinstance(p, NormCalibrationPlugin) for p in strategy.plugins):
+    plugins.insert(0, RecentNormsPlugin() if online else _FreshOptimizer())
+    if not online and not any(isinstance(p, NormCalibrationPlugin) for p in plugins):
         # First, so that teachers and Fisher estimates get the new statistics.
-        strategy.plugins.insert(0, _NormsWithReplay())
+        plugins.insert(0, _NormsWithReplay())

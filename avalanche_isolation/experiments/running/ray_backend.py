@@ -1,33 +1,23 @@
-"""Running cells on Ray. Workers send their results back, and the driver writes them."""
+"""Calling a function on many items on Ray, for studies and ``learn``."""
 
 from __future__ import annotations
 
 import logging
 import os
-import shutil
 import site as python_site
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
-from avalanche_isolation._errors import IsolationError, refusal
-from avalanche_isolation._files import user_path, write_text
-from avalanche_isolation.experiments.protocol.cells import Cell
-from avalanche_isolation.experiments.results import Result, read, result_path
-from avalanche_isolation.experiments.running import saved_models
-from avalanche_isolation.experiments.running.progress import scratch_path
+from avalanche_isolation._errors import refusal
+from avalanche_isolation._processes import Failure, keep_freed_memory
 
-if TYPE_CHECKING:
-    from avalanche_isolation.experiments.running.building import Site
-    from avalanche_isolation.experiments.running.joblib_backend import Outcome
-
-_Sent = tuple[list[Result], dict[str, bytes]]
 _LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -50,7 +40,7 @@ def placement(
 
 @dataclass(frozen=True)
 class RayBackend:
-    """Runs each cell as a Ray task with one core.
+    """Runs each call as a Ray task with one core.
 
     :param address: A running cluster's. Without one, a private instance of ``jobs``
         cores starts on loopback, with no dashboard and no usage reports.
@@ -65,22 +55,26 @@ class RayBackend:
     gpus: float
     retries: int
 
-    def __call__(self, cells: list[Cell], out: Path, site: Site) -> Iterator[Outcome]:
-        there = replace(
-            site,
-            folder=site.folder.absolute(),
-            data_root=user_path(site.data_root or "data").absolute(),
-            device=self.device,
-        )
-        with self.remote(_run_there) as (ray, run):
-            waiting = {run(cell, there): cell.key for cell in cells}
+    def map(
+        self, function: Callable[[Any], Any], items: Sequence[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield each item's position as it ends, with its result or a ``Failure``."""
+        with self.remote(function) as (ray, start):
+            waiting = {start(item): position for position, item in enumerate(items)}
             while waiting:
                 (done,), _ = ray.wait(list(waiting))
-                key = waiting.pop(done)
                 try:
-                    yield key, _keep(ray.get(done), out, key)
+                    result = ray.get(done)
                 except ray.exceptions.RayError as error:
-                    yield key, _fault(error, out, key, self.retries)
+                    result = Failure(self._reason(error), str(error))
+                yield waiting.pop(done), result
+
+    def _reason(self, error: Exception) -> str:
+        if (cause := getattr(error, "cause", None)) is not None:
+            return f"{type(cause).__name__}: {cause}"
+        died = f"its process died in each of {self.retries + 1} attempt(s)"
+        name = type(error).__name__
+        return died if name in ("WorkerCrashedError", "NodeDiedError") else name
 
     @contextmanager
     def remote(self, function: Callable[..., Any]) -> Iterator[tuple[Any, Any]]:
@@ -88,7 +82,7 @@ class RayBackend:
         home = None if self.address else str(Path.home())
         with self._connected() as ray:
             task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=self.retries)
-            yield ray, partial(task(_at_home).remote, home, function)
+            yield ray, partial(task(_on_worker).remote, home, function)
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -144,47 +138,9 @@ def _as_configured(home: Path) -> Any:
     )
 
 
-def _at_home(home: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+def _on_worker(home: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call ``function`` with the user's own home folder, where the caches lie."""
     if home is not None:
         os.environ["HOME"] = home
-    return function(*arguments)
-
-
-def _run_there(cell: Cell, site: Site) -> _Sent | str:
-    """A cell's results and its model's files, or the reason why it was refused."""
-    from avalanche_isolation.experiments.running.cell_run import run_cell
-    from avalanche_isolation.experiments.running.joblib_backend import keep_freed_memory
-
     keep_freed_memory()
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            run_cell(cell, Path(folder), site)
-        except IsolationError as error:
-            return str(error)
-        results = [read(Result, path) for path in Path(folder).glob("cells/*.json")]
-        model = saved_models.model_path(Path(folder), cell.key)
-        return results, saved_models.pack(model)
-
-
-def _keep(sent: _Sent | str, out: Path, key: str) -> str | None:
-    if isinstance(sent, str):
-        return sent
-    results, model = sent
-    if model:
-        saved_models.keep_model(out, key, partial(saved_models.unpack, model))
-    for result in results:
-        shutil.rmtree(scratch_path(out, result.cell.key), ignore_errors=True)
-        if not result_path(out, result.cell.key).exists():
-            result.write(result_path(out, result.cell.key))
-    return None
-
-
-def _fault(error: Exception, out: Path, key: str, retries: int) -> str:
-    log = scratch_path(out, key) / "error.log"
-    write_text(log, str(error))
-    cause = getattr(error, "cause", None)
-    if cause is None:
-        died = f"its process died in each of {retries + 1} attempt(s)"
-        crashed = type(error).__name__ in ("WorkerCrashedError", "NodeDiedError")
-        return f"{died if crashed else type(error).__name__} (see {log})"
-    return f"{type(cause).__name__}: {cause} (traceback in {log})"
+    return function(*arguments)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,23 +32,32 @@ def check_finite(model: torch.nn.Module, experience: int) -> None:
             raise refusal("the method diverged", reason, _REMEDY)
 
 
-class Examiner(SupervisedPlugin):
+@dataclass
+class Scores:
+    """One evaluation. Scores are in percent.
+
+    :param row: Each experience's score, or ``None`` if it was not tested.
+    :param routing: For each tested experience, its samples by their route.
+    :param told_task: The score of each tested experience's own subnetwork.
+    """
+
+    row: Accuracies
+    routing: list[list[int]]
+    told_task: Accuracies
+    calibration_error: float | None = None
+
+
+class Scorer(SupervisedPlugin):
     """Scores a strategy and counts its routes, on a test or validation stream."""
 
     def __init__(self, stream: Any, objective: Objective):
         super().__init__()
         self._stream, self._objective = list(stream), objective
+        self._after_batch: Callable[[], None] | None = None
         self._batch_statistics = False
         self._norms: list[Any] = []
-        self._tally = Tally(objective)
-        self._routes: torch.Tensor | None = None
-        self._told: tuple[int, Tally] | None = None
-        self._answers: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._familiarity: list[torch.Tensor] | None = None
-        self.routing: list[list[int]] = []
-        self.told_task: Accuracies = []
 
-    def accuracies(
+    def scores(
         self,
         strategy: SupervisedTemplate,
         columns: Iterable[int],
@@ -54,58 +65,72 @@ class Examiner(SupervisedPlugin):
         batch_statistics: bool = False,
         route: bool = False,
         tell_task: bool = False,
-    ) -> Accuracies:
-        """Return a row of scores in percent, ``None`` outside ``columns``.
+    ) -> Scores:
+        """Test the experiences ``columns``.
 
         :param batch_statistics: Normalise each batch, of the size used in training,
             by its own statistics.
-        :param route: Also fill ``routing`` with each experience's routes.
-        :param tell_task: Also fill ``told_task`` with the accuracy of each
-            experience's own subnetwork.
+        :param route: Also count each experience's routes.
+        :param tell_task: Also score each experience's own subnetwork.
         :raises IsolationError: If an output is NaN or infinite.
         """
-        count = len(self._stream)
-        row: Accuracies = [None] * count
-        self.routing, self.told_task, self._answers = [], [], []
-        self._batch_statistics = batch_statistics
-        size = strategy.eval_mb_size
-        if batch_statistics:
-            strategy.eval_mb_size = strategy.train_mb_size
+        objective, count = self._objective, len(self._stream)
+        scores = Scores([None] * count, [], [])
+        sure, right = list[torch.Tensor](), list[torch.Tensor]()
+
+        def add_batch() -> None:
+            tally.add(strategy.mb_output, strategy.mb_y)
+            if type(objective) is Classification:
+                probability, said = strategy.mb_output.float().softmax(1).max(1)
+                sure.append(probability)
+                right.append(said == objective.classes(strategy.mb_y))
+            if route:
+                routes.update(strategy.model.route(strategy.mb_x).tolist())
+            if tell_task:
+                output = strategy.model.dispatcher.finished.run(column, strategy.mb_x)
+                told.add(batches.main_output(output), strategy.mb_y)
+
         for column in columns:
-            self._tally = Tally(self._objective)
-            self._routes = torch.zeros(count, dtype=torch.long) if route else None
-            self._told = (column, Tally(self._objective)) if tell_task else None
-            with torch.random.fork_rng(devices=[]):  # Loaders draw a seed.
-                strategy.eval(self._stream[column])
-            if not self._tally.finite:
+            tally, told, routes = Tally(objective), Tally(objective), Counter[int]()
+            self._evaluate(strategy, column, add_batch, batch_statistics)
+            if not tally.finite:
                 reason = f"its outputs for experience {column} are NaN or infinite"
                 raise refusal("the method diverged", reason, _REMEDY)
-            row[column] = round(100 * self._tally.score, 4)
-            if self._routes is not None:
-                self.routing.append(self._routes.tolist())
-            if self._told is not None:
-                self.told_task.append(round(100 * self._told[1].score, 4))
-        strategy.eval_mb_size = size
-        return row
-
-    @property
-    def calibration_error(self) -> float | None:
-        """The expected calibration error of the last row, if it was of classes."""
-        if not self._answers:
-            return None
-        sure, right = (torch.cat(p).cpu() for p in zip(*self._answers, strict=True))
-        return round(float(binary_calibration_error(sure, right.long())), 4)
+            scores.row[column] = round(100 * tally.score, 4)
+            if route:
+                scores.routing.append([routes[index] for index in range(count)])
+            if tell_task:
+                scores.told_task.append(round(100 * told.score, 4))
+        if sure:
+            pair = torch.cat(sure).cpu(), torch.cat(right).cpu().long()
+            scores.calibration_error = round(float(binary_calibration_error(*pair)), 4)
+        return scores
 
     def unknown_auroc(self, strategy: SupervisedTemplate, learned: int) -> float:
         """How well familiarity tells the first ``learned`` experiences from others."""
-        parts = []
-        for columns in range(learned), range(learned, len(self._stream)):
-            self._familiarity = []
-            self.accuracies(strategy, columns)
-            parts.append(torch.cat(self._familiarity).cpu())
-        self._familiarity = None
-        known = torch.arange(sum(map(len, parts))) < len(parts[0])
-        return round(float(roc_auc_score(known, torch.cat(parts).nan_to_num())), 4)
+        values, known = [], []
+
+        def add_batch() -> None:
+            values.append(strategy.model.familiarity(strategy.mb_x).cpu())
+            known.extend([column < learned] * len(values[-1]))
+
+        for column in range(len(self._stream)):
+            self._evaluate(strategy, column, add_batch)
+        return round(float(roc_auc_score(known, torch.cat(values).nan_to_num())), 4)
+
+    def _evaluate(
+        self,
+        strategy: SupervisedTemplate,
+        column: int,
+        after_batch: Callable[[], None],
+        batch_statistics: bool = False,
+    ) -> None:
+        self._after_batch, self._batch_statistics = after_batch, batch_statistics
+        size = strategy.eval_mb_size
+        strategy.eval_mb_size = strategy.train_mb_size if batch_statistics else size
+        with torch.random.fork_rng(devices=[]):  # Loaders draw a seed.
+            strategy.eval(self._stream[column])
+        strategy.eval_mb_size, self._after_batch = size, None
 
     def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         modules = strategy.model.modules() if self._batch_statistics else ()
@@ -118,16 +143,5 @@ class Examiner(SupervisedPlugin):
             norm.training, norm.track_running_stats = False, True
 
     def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._tally.add(strategy.mb_output, strategy.mb_y)
-        if type(self._objective) is Classification:
-            sure, said = strategy.mb_output.float().softmax(1).max(1)
-            self._answers.append((sure, said == self._objective.classes(strategy.mb_y)))
-        if self._familiarity is not None:
-            self._familiarity.append(strategy.model.familiarity(strategy.mb_x))
-        if self._routes is not None:
-            routes = strategy.model.route(strategy.mb_x).cpu()
-            self._routes += routes.bincount(minlength=len(self._routes))
-        if self._told is not None:
-            subnetwork, tally = self._told
-            output = strategy.model.dispatcher.finished.run(subnetwork, strategy.mb_x)
-            tally.add(batches.main_output(output), strategy.mb_y)
+        if self._after_batch is not None:
+            self._after_batch()

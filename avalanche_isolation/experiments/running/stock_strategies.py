@@ -32,7 +32,7 @@ def stock_name(factory: Any) -> str | None:
 
 
 def check_stock(name: str, scenario: str) -> None:
-    """Refuse what must not be constructed, or what a rehearsal explains poorly."""
+    """Refuse what must not be constructed, or what a failed step explains poorly."""
     if name in _UNFIT:
         raise refusal(name, *_UNFIT[name])
     if name == "DER" and scenario == "task":
@@ -42,7 +42,7 @@ def check_stock(name: str, scenario: str) -> None:
         raise refusal(name, "its solver is not installed", "pip install quadprog")
 
 
-def rehearse(strategy: SupervisedTemplate, benchmark: Any) -> None:
+def try_a_few_steps(strategy: SupervisedTemplate, benchmark: Any) -> None:
     """Train and evaluate on two batches of each of the first two experiences.
 
     Many strategies accept any network and stream, and fail in the second experience.

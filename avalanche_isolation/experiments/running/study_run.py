@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 from rich.console import Console
 
@@ -19,25 +18,26 @@ from avalanche_isolation.experiments.results import (
     save_study,
     stored_result,
 )
+from avalanche_isolation.experiments.running.backends import run_cells
 from avalanche_isolation.experiments.running.building import Site
-from avalanche_isolation.experiments.running.cell_run import lacks_model, yielded_cells
-from avalanche_isolation.experiments.running.joblib_backend import Backend
+from avalanche_isolation.experiments.running.cell_run import lacks_model
+from avalanche_isolation.experiments.running.cell_training import measured_cells
 from avalanche_isolation.experiments.running.planning import Candidate, Plan, plan_study
-from avalanche_isolation.experiments.running.progress import StudyProgress
-
-
-class Failure(NamedTuple):
-    """A cell that gave no result."""
-
-    label: str
-    reason: str
+from avalanche_isolation.experiments.running.progress import show_progress
+from avalanche_isolation.experiments.running.ray_backend import RayBackend
 
 
 def run_study(
-    protocol: Protocol, out: Path, site: Site, backend: Backend, console: Console
-) -> list[Failure]:
+    protocol: Protocol,
+    out: Path,
+    site: Site,
+    backend: int | RayBackend,
+    console: Console,
+) -> list[str]:
     """Run the cells of ``protocol`` that have no result in ``out``.
 
+    :param backend: Ray, or the number of this machine's processes.
+    :return: For each cell that failed, its label and the reason.
     :raises IsolationError: Before any training, if any cell cannot be built.
     """
     check_output(out)
@@ -47,7 +47,7 @@ def run_study(
     except OSError as error:
         reason = f"it cannot be written ({error.strerror})"
         raise refusal(str(out), reason, "give another folder with --out") from None
-    failures: dict[str, Failure] = {}
+    failures: dict[str, str] = {}
     while True:
         choices = [_choose(plan, out, failures) for plan in plans]
         groups = [_group(p, c, out) for p, c in zip(plans, choices, strict=True)]
@@ -56,11 +56,11 @@ def run_study(
         cells, labels = _missing(plans, choices, out, site, failures)
         if not cells:
             return list(failures.values())
-        with StudyProgress(out, labels, console) as progress:
-            for key, fault in backend(cells, out, site):
+        with show_progress(out, labels, console) as finish:
+            for key, fault in run_cells(cells, out, site, backend):
                 if fault is not None:
-                    failures[key] = Failure(labels[key], fault)
-                progress.finish(key, "failed" if fault else _outcome(out, key))
+                    failures[key] = f"{labels[key]}: {fault}"
+                finish(key, "failed" if fault else _outcome(out, key))
 
 
 def _accuracy(cell: Cell, out: Path) -> float | None:
@@ -74,7 +74,7 @@ def _outcome(out: Path, key: str) -> str:
     return f"{result.acc:.2f}% in {result.train_seconds:.0f} s"
 
 
-def _choose(plan: Plan, out: Path, failures: dict[str, Failure]) -> Candidate | None:
+def _choose(plan: Plan, out: Path, failures: dict[str, str]) -> Candidate | None:
     """Pick the first of the best candidates, once each has run or has failed."""
     best, highest = None, -math.inf
     for candidate in plan.candidates:
@@ -114,7 +114,7 @@ def _missing(
     choices: list[Candidate | None],
     out: Path,
     site: Site,
-    failures: dict[str, Failure],
+    failures: dict[str, str],
 ) -> tuple[list[Cell], dict[str, str]]:
     """List the cells to run now, seed by seed, so that a cut study is still paired."""
     wanted: list[tuple[int, Cell, str]] = []
@@ -132,6 +132,6 @@ def _missing(
         if key not in failures and (unsaved or stored_result(out, key) is None):
             cells[key], labels[key] = cell, label
     for cell in list(cells.values()):
-        for free in yielded_cells(cell, site)[:-1]:
+        for free in measured_cells(cell, site)[:-1]:
             cells.pop(free.key, None)
     return list(cells.values()), {key: labels[key] for key in cells}
