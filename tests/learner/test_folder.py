@@ -249,7 +249,7 @@ def test_a_journal_cannot_make_a_writer_delete_other_files(zoo, tmp_path):
         ("model.json", lambda b: b[:50], "it is damaged"),
         (
             "model.json",
-            lambda b: b.replace(b'"version": 1', b'"version": 2'),
+            lambda b: b.replace(b'"version": ', b'"version": 9'),
             "upgrade",
         ),
         ("model.json", lambda b: b.replace(b'"id": "', b'"id": "../'), "it is damaged"),
