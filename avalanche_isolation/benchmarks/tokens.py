@@ -16,7 +16,6 @@ from .._errors import refusal
 from .._files import readable
 from ..models.backbones import load_tokenizer
 
-
 _MASK = "attention_mask"
 _MAX_LENGTH = 128  # For a tokenizer that states no limit, or one past MOST_TOKENS.
 _CHUNK = 256  # So many texts are padded together, before their padding is dropped.
