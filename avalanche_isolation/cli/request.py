@@ -19,7 +19,8 @@ from avalanche_isolation.experiments.protocol.parsing import (
 if TYPE_CHECKING:
     from avalanche_isolation.experiments.running.ray_backend import RayBackend
 
-DEFAULT_METHODS = [
+_RETRIES = 2  # Enough for a lost node, and little waste on a cell that always dies.
+_DEFAULT_METHODS = [
     *("grapa", "grapa-plus", "adaptcl"),
     *("naive", "independent", "lwf", "ewc", "packnet"),
 ]
@@ -66,7 +67,7 @@ def ray_backend(
 
     there, gpus = ray_backend.placement(device, choose_device(device), address, gpus)
     jobs = jobs or default_jobs("cpu" if gpus else there)  # Ray shares out the GPUs.
-    retries = 2 if retries is None else retries
+    retries = _RETRIES if retries is None else retries
     return ray_backend.RayBackend(address, jobs, there, gpus, retries)
 
 
@@ -142,7 +143,7 @@ def _defaults(stream: dict[str, Any]) -> dict[str, Any]:
     """The methods and the model that suit a stream's objective."""
     known = None if "sources" in stream else STREAMS.get(stream["name"])
     objective = known.objective if known else stream.get("objective", "classification")
-    methods = DEFAULT_METHODS
+    methods = _DEFAULT_METHODS
     if objective != "classification":  # LwF distils class probabilities.
         methods = [name for name in methods if name != "lwf"]
     models = {"models": ["unet"]} if objective == "segmentation" else {}

@@ -11,20 +11,20 @@ from weakref import WeakKeyDictionary
 
 from avalanche.training.templates import SupervisedTemplate
 
-# Metrics hold these names, so that they keep no dataset alive and pickle none.
+# A random name for each benchmark, so that metrics keep none alive and pickle none.
 _SOURCES: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
-def whole(experience: Any) -> Any:
+def whole_experience(experience: Any) -> Any:
     """The experience that an online stream cut this part from, or else itself."""
     experience = experience.logging()
     origin = getattr(experience, "origin_experience", None)
-    return experience if origin is None else whole(origin)
+    return experience if origin is None else whole_experience(origin)
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where an experience comes from.
+class ExperienceKey:
+    """What tells experiences apart, without holding their data.
 
     :param source: Stands for its benchmark, or for its stream if that names none.
     :param position: Its index in the stream.
@@ -38,9 +38,9 @@ class Place:
     name: str = field(default="", compare=False)
 
     @classmethod
-    def of(cls, experience: Any) -> Place:
-        """Find the place of an experience, or of the one that it is a part of."""
-        experience = whole(experience)
+    def of(cls, experience: Any) -> ExperienceKey:
+        """The key of an experience, or of the one that it is a part of."""
+        experience = whole_experience(experience)
         stream, position = experience.origin_stream, experience.current_experience
         source = stream if stream.benchmark is None else stream.benchmark
         names = getattr(getattr(source, "info", None), "names", None)
@@ -51,7 +51,7 @@ class Place:
             names[position] if names else "",
         )
 
-    def resembles(self, other: Place) -> bool:
+    def resembles(self, other: ExperienceKey) -> bool:
         """Whether nothing but the source tells the two apart."""
         return (
             self.position == other.position
@@ -68,13 +68,13 @@ class History:
     """
 
     def __init__(self) -> None:
-        self.visits: list[Place] = []
-        self.owners: dict[int, Place] = {}
-        self._starts: list[int] = []
-        self._met: dict[Place, int] = {}
+        self.visits: list[ExperienceKey] = []
+        self.owners: dict[int, ExperienceKey] = {}
+        self._starts: list[int] = []  # Avalanche's count of experiences at each visit.
+        self._first_evaluated: dict[ExperienceKey, int] = {}
         # The parts of each experience that an online stream gave each subnetwork.
-        self._parts: dict[int, Counter[Place]] = defaultdict(Counter)
-        self._watched = False
+        self._parts: dict[int, Counter[ExperienceKey]] = defaultdict(Counter)
+        self._watched = False  # Whether the metric has seen any training.
 
     def update(self, strategy: SupervisedTemplate) -> None:
         """Note new subnetworks, and what was trained before the metric could watch."""
@@ -84,14 +84,14 @@ class History:
             return
         count = max(strategy.clock.train_exp_counter, max(labels, default=-1) + 1)
         self.visits = [
-            Place("", i, frozenset([labels[i]] if i in labels else []))
+            ExperienceKey("", i, frozenset([labels[i]] if i in labels else []))
             for i in range(count)
         ]
         self.owners = {i: self.visits[i] for i in labels}
         self._starts = [-1] * count
 
-    def _owner(self, subnetwork: int) -> Place:
-        """A detected boundary comes late, so a task may end in the next experience."""
+    def _owner(self, subnetwork: int) -> ExperienceKey:
+        """The experience of most of its samples, as a boundary is detected late."""
         parts = self._parts.pop(subnetwork, None)
         return parts.most_common(1)[0][0] if parts else self.visits[-1]
 
@@ -100,25 +100,27 @@ class History:
         self.update(strategy)
         now = strategy.clock.train_exp_counter
         try:
-            place = Place.of(strategy.experience)
+            key = ExperienceKey.of(strategy.experience)
         except AssertionError:  # It is in no stream.
-            place = Place("", now)
+            key = ExperienceKey("", now)
         # The clock stands still over an experience that failed.
         kept = sum(start < now for start in self._starts)
         if not self._watched and hasattr(strategy.experience, "origin_experience"):
-            kept = min(kept, place.position)  # The restored clock has counted parts.
+            kept = min(kept, key.position)  # The restored clock has counted parts.
         del self.visits[kept:], self._starts[kept:]
-        if self.visits[-1:] != [place]:
-            self.visits.append(place)
+        if self.visits[-1:] != [key]:
+            self.visits.append(key)
             self._starts.append(now)
         dispatcher = getattr(strategy.model, "dispatcher", None)
         if dispatcher is not None and dispatcher.preview is not None:
-            self._parts[dispatcher.store.next_id][place] += 1
+            self._parts[dispatcher.store.next_id][key] += 1
         self._watched = True
         return kept
 
-    def match(self, evaluated: Iterable[Place], visits: int) -> dict[Place, Place]:
-        """Give evaluated experiences the trained ones that they stand for.
+    def match(
+        self, evaluated: Iterable[ExperienceKey], visits: int
+    ) -> dict[ExperienceKey, ExperienceKey]:
+        """Map each evaluated experience to the trained one that it tests.
 
         Those of one benchmark go by position. The rest are paired with the trained
         experiences that they resemble, if there are as many of both, in the order in
@@ -126,37 +128,30 @@ class History:
 
         :param visits: How many visits had begun at the time of the evaluation.
         """
-        met = {p: self._met.setdefault(p, len(self._met)) for p in evaluated}
-        trained, evaluated = (
-            dict.fromkeys(self.visits),
-            sorted(met, key=met.__getitem__),
-        )
-        by_then = set(self.visits[:visits])
-        matched = {place: place for place in evaluated if place in trained}
-        strangers, waiting = defaultdict(list), defaultdict(list)
-        for place in evaluated:
-            if place not in trained:
-                strangers[place.position].append(place)
-        for place in trained:
-            if place not in matched:
-                waiting[place.position].append(place)
-        for position, places in strangers.items():
-            for place in places:
-                alike = [other for other in places if other.resembles(place)]
-                rivals = [t for t in waiting[position] if t.resembles(place)]
-                if len(rivals) != len(alike):
-                    rivals = [t for t in rivals if t in by_then]
-                if len(rivals) == len(alike):
-                    matched[place] = rivals[alike.index(place)]
+        order = self._first_evaluated
+        tested = sorted(evaluated, key=lambda key: order.setdefault(key, len(order)))
+        trained, by_then = dict.fromkeys(self.visits), set(self.visits[:visits])
+        matched = {key: key for key in tested if key in trained}
+        unmatched_at = defaultdict(list)  # By position, as only those can resemble.
+        for key in (key for key in (*tested, *trained) if key not in matched):
+            unmatched_at[key.position].append(key)
+        for key in (key for key in tested if key not in trained):
+            similar = list(filter(key.resembles, unmatched_at[key.position]))
+            alike = [each for each in similar if each not in trained]
+            candidates = [each for each in similar if each in trained]
+            if len(candidates) != len(alike):
+                candidates = [each for each in candidates if each in by_then]
+            if len(candidates) == len(alike):
+                matched[key] = candidates[alike.index(key)]
         return matched
 
-    def numbered(self, places: Iterable[Place]) -> dict[Place, int]:
+    def numbered(self, keys: Iterable[ExperienceKey]) -> dict[ExperienceKey, int]:
         """Number experiences: the first benchmark's by position, then the others'."""
-        places = list(dict.fromkeys(places))
-        sources = list(dict.fromkeys(p.source for p in [*self.visits, *places]))
-        places.sort(key=lambda p: (sources.index(p.source), p.position))
+        keys = list(dict.fromkeys(keys))
+        sources = list(dict.fromkeys(p.source for p in [*self.visits, *keys]))
+        keys.sort(key=lambda p: (sources.index(p.source), p.position))
         numbers, last = {}, -1
-        for place in places:
-            last = place.position if place.source == places[0].source else last + 1
-            numbers[place] = last
+        for key in keys:
+            last = key.position if key.source == keys[0].source else last + 1
+            numbers[key] = last
         return numbers

@@ -22,7 +22,11 @@ from torch import Tensor
 
 from avalanche_isolation._files import errors_naming, user_path
 from avalanche_isolation.evaluation import plots, scores
-from avalanche_isolation.evaluation.history import History, Place, whole
+from avalanche_isolation.evaluation.history import (
+    ExperienceKey,
+    History,
+    whole_experience,
+)
 from avalanche_isolation.evaluation.size import strategy_size
 from avalanche_isolation.evaluation.tally import Tally, objective_of
 from avalanche_isolation.evaluation.timeline import Timeline
@@ -71,8 +75,8 @@ class _Row:
     """
 
     step: int
-    accuracies: dict[Place, float] = field(default_factory=dict)
-    guessed: set[Place] = field(default_factory=set)
+    accuracies: dict[ExperienceKey, float] = field(default_factory=dict)
+    guessed: set[ExperienceKey] = field(default_factory=set)
 
 
 class AccuracyMatrix(PluginMetric[Tensor]):
@@ -112,9 +116,9 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         self._trained: set[tuple[int, int]] = set()
         # By stream, and by the number of samples that had been seen.
         self._points: dict[str, dict[int, _Row]] = defaultdict(dict)
-        self._seen, self._starts = 0, list[int]()
+        self._samples, self._starts = 0, list[int]()
         self._detected: list[int] = []
-        self._changes = 0
+        self._boundaries_taken = 0
 
     def result(self, stream: str = "test") -> Tensor:
         """Return the matrix, with NaN where nothing was measured.
@@ -123,11 +127,11 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         second benchmark's follow the first's.
         """
         _, *rows = self._table(stream)
-        columns = self._history.numbered(place for row in rows for place in row)
+        columns = self._history.numbered(key for row in rows for key in row)
         matrix = np.full((len(rows), max(columns.values(), default=-1) + 1), np.nan)
         for index, row in enumerate(rows):
-            for place, accuracy in row.items():
-                matrix[index, columns[place]] = accuracy
+            for key, accuracy in row.items():
+                matrix[index, columns[key]] = accuracy
         return torch.from_numpy(matrix)
 
     def timeline(self, stream: str = "test") -> Timeline:
@@ -143,23 +147,24 @@ class AccuracyMatrix(PluginMetric[Tensor]):
         rows: list[list[float | None]] = []
         for row in points.values():
             rows.append([None] * (max(columns.values()) + 1))
-            for place in row.accuracies.keys() - row.guessed:
-                rows[-1][columns[place]] = 100 * row.accuracies[place]
+            for key in row.accuracies.keys() - row.guessed:
+                rows[-1][columns[key]] = 100 * row.accuracies[key]
         return Timeline(list(points), rows, self._starts[1:], list(self._detected))
 
-    def _note_changes(self, strategy: SupervisedTemplate) -> None:
+    def _note_boundaries(self, strategy: SupervisedTemplate) -> None:
         """Take over the strategy's new boundaries, which count online samples only."""
         for plugin in (p for p in strategy.plugins if hasattr(p, "online_samples")):
-            found, shift = plugin.boundaries, self._seen - plugin.online_samples
-            self._detected += [b + shift for b in found[self._changes :] if b > -shift]
-            self._changes = len(found)
+            found, shift = plugin.boundaries, self._samples - plugin.online_samples
+            new = found[self._boundaries_taken :]
+            self._detected += [b + shift for b in new if b > -shift]
+            self._boundaries_taken = len(found)
 
     def before_training_exp(self, strategy: SupervisedTemplate) -> None:
         kept = self._history.begin(strategy)
         if len(self._history.visits) > kept or not self._starts:
-            self._starts.append(self._seen)
-        self._seen += len(strategy.experience.dataset)
-        self._note_changes(strategy)
+            self._starts.append(self._samples)
+        self._samples += len(strategy.experience.dataset)
+        self._note_boundaries(strategy)
         for rows in self._rows.values():
             for undone in [visits for visits in rows if visits > kept]:
                 del rows[undone]
@@ -167,33 +172,33 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._history.update(strategy)
-        self._note_changes(strategy)
+        self._note_boundaries(strategy)
         fresh = partial(Tally, objective_of(strategy))
-        self._tallies: dict[tuple[str, Place], Tally] = defaultdict(fresh)
+        self._tallies: dict[tuple[str, ExperienceKey], Tally] = defaultdict(fresh)
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
-        self._at = experience.origin_stream.name, Place.of(experience)
+        self._tested = experience.origin_stream.name, ExperienceKey.of(experience)
 
     def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
-        self._tallies[self._at].add(strategy.mb_output, strategy.mb_y)
+        self._tallies[self._tested].add(strategy.mb_output, strategy.mb_y)
 
     def after_eval_exp(self, strategy: SupervisedTemplate) -> None:
-        if self._at not in self._tallies:
+        if self._tested not in self._tallies:
             return
-        (stream, place), tally = self._at, self._tallies[self._at]
+        (stream, key), tally = self._tested, self._tallies[self._tested]
         rows, visits = self._rows[stream], len(self._history.visits)
         step = strategy.clock.train_iterations
         points = self._points[stream]
         if visits not in rows or rows[visits].step != step:
             rows[visits] = _Row(step)
-        elif self._seen not in points:  # Samples came, and waited without a step.
+        elif self._samples not in points:  # Samples came, and waited without a step.
             rows[visits] = copy.deepcopy(rows[visits])
-        rows[visits].accuracies[place] = tally.score if tally.finite else np.nan
+        rows[visits].accuracies[key] = tally.score if tally.finite else np.nan
         told = getattr(strategy, "told_experience", False)
         if told or not self._trained & _tasks_and_classes(strategy.experience):
-            rows[visits].guessed.add(place)
-        points[self._seen] = rows[visits]
+            rows[visits].guessed.add(key)
+        points[self._samples] = rows[visits]
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         emitted = []
@@ -206,28 +211,28 @@ class AccuracyMatrix(PluginMetric[Tensor]):
             emitted += _emit(self, strategy, values, f"eval_phase/{stream}_stream")
         return emitted
 
-    def _table(self, stream: str) -> list[dict[Place, float]]:
+    def _table(self, stream: str) -> list[dict[ExperienceKey, float]]:
         """The accuracies before training and in each visit, by trained experience."""
         visits, table = self._history.visits, []
         for count in range(len(visits) + 1):
             row = self._rows[stream].get(count, _Row(0))
             matched = self._history.match(row.accuracies, count)
             # An experience that is not trained yet goes with the rest of its stream.
-            sources = {place.source: twin.source for place, twin in matched.items()}
+            sources = {key.source: match.source for key, match in matched.items()}
             seen, named = set(visits[:count]), {}
-            for place, accuracy in row.accuracies.items():
-                source = sources.get(place.source, place.source)
-                twin = matched.get(place) or replace(place, source=source)
-                trained = place in matched and twin in seen
-                if trained or not count or place not in row.guessed:
-                    named[twin if trained or twin not in seen else place] = accuracy
+            for key, accuracy in row.accuracies.items():
+                source = sources.get(key.source, key.source)
+                match = matched.get(key) or replace(key, source=source)
+                trained = key in matched and match in seen
+                if trained or not count or key not in row.guessed:
+                    named[match if trained or match not in seen else key] = accuracy
             table.append(named)
         return table
 
     def _scores(self, stream: str) -> dict[str, float | None]:
         table, visits = self._table(stream), self._history.visits
-        first = {place: visits.index(place) for place in visits}
-        last = {place: count for count, place in enumerate(visits, 1)}
+        first = {key: visits.index(key) for key in visits}
+        last = {key: count for count, key in enumerate(visits, 1)}
         latest = sorted(last, key=last.__getitem__)
         learned = [[table[last[row]].get(p) for p in latest] for row in latest]
         untrained, *before = ([table[i].get(p) for p in first] for i in first.values())
@@ -239,7 +244,7 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
 
 def _tasks_and_classes(experience: Any) -> set[tuple[int, int]]:
-    experience = whole(experience)
+    experience = whole_experience(experience)
     tasks = getattr(experience, "task_labels", [0])
     classes = getattr(experience, "classes_in_this_experience", [0])
     return {(int(task), int(label)) for task in tasks for label in classes}
@@ -291,12 +296,12 @@ class Capacity(PluginMetric[dict[str, float]]):
             self._values["Used_Fraction"] = size.used_fraction
             self._values["Router_Bytes"] = size.router_bytes
             if strategy.model.subnetworks.keys() - self._finished:
-                self._values |= _last_task(strategy)
+                self._values |= _newest_task_values(strategy)
             self._finished = set(strategy.model.subnetworks)
         return _emit(self, strategy, self._values, "train_phase/train_stream")
 
 
-def _last_task(strategy: SupervisedTemplate) -> dict[str, float | None]:
+def _newest_task_values(strategy: SupervisedTemplate) -> dict[str, float | None]:
     *older, task = strategy.model.usage().tasks
     frozen = sum(earlier.owned for earlier in older)
     records = [r for p in strategy.plugins for r in getattr(p, "records", ())]
@@ -333,14 +338,14 @@ class RoutingAccuracy(PluginMetric[Tensor]):
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self.reset()
         self._history.update(strategy)
-        self._routes: dict[str, dict[Place, Counter[int]]] = defaultdict(dict)
+        self._routes: dict[str, dict[ExperienceKey, Counter[int]]] = defaultdict(dict)
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
-        place = Place.of(strategy.experience)
+        key = ExperienceKey.of(strategy.experience)
         routes = self._routes[strategy.experience.origin_stream.name]
-        self._found = routes.setdefault(place, Counter())
+        self._found = routes.setdefault(key, Counter())
         self._routed = getattr(strategy.model, "routes", False) and any(
-            owner == place or owner.resembles(place)
+            owner == key or owner.resembles(key)
             for owner in self._history.owners.values()
         )
 
@@ -354,10 +359,10 @@ class RoutingAccuracy(PluginMetric[Tensor]):
         for stream, routes in self._routes.items():
             shape = max(rows.values(), default=-1) + 1, max(owners, default=-1) + 1
             counts, shares = np.zeros(shape, np.int64), []
-            for place, twin in history.match(routes, len(history.visits)).items():
-                if twin in rows and (found := routes[place]):
-                    counts[rows[twin]] = [found[i] for i in range(shape[1])]
-                    own = sum(found[i] for i, owner in owners.items() if owner == twin)
+            for key, match in history.match(routes, len(history.visits)).items():
+                if match in rows and (found := routes[key]):
+                    counts[rows[match]] = [found[i] for i in range(shape[1])]
+                    own = sum(found[i] for i, owner in owners.items() if owner == match)
                     shares.append(own / found.total())
             if shares:
                 self._counts = torch.from_numpy(counts)

@@ -35,7 +35,7 @@ class Size(NamedTuple):
 
 
 def model_size(model: nn.Module) -> Size:
-    """Measure an isolated model by its ledger and any other by its state."""
+    """Measure an isolated model by its usage, and any other by its state_dict."""
     if isinstance(model, IsolatedModel):
         usage = model.usage()
         return Size(*(getattr(usage, name) for name in Size._fields))
@@ -50,8 +50,8 @@ def task_bytes(model: nn.Module) -> list[int]:
     """The bytes that each task has for itself; none where tasks share everything.
 
     A subnetwork has its private tensors, masks, changes and route, and the shared
-    weights that it owns. With a network for each task, it is that network. A model
-    that knows better may have a method of this name.
+    weights that it owns. With a network for each task, it is that network. Any other
+    model can give its own figures by a method of this name.
     """
     if callable(own_count := getattr(model, "task_bytes", None)):
         return list(own_count())
@@ -100,8 +100,8 @@ def _memory_bytes(memory: Any) -> int:
 
 
 def _value_bytes(value: Any) -> int:
-    """The bytes of one field of a sample. An image needs one for each value."""
+    """The bytes of one field of a sample. An image counts as 8-bit pixels."""
     if not hasattr(value, "shape"):
-        return 8
+        return 8  # A Python number, such as a label.
     tensor = torch.as_tensor(value)
     return tensor.numel() * (1 if tensor.dim() == 3 else tensor.element_size())

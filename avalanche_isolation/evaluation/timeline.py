@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Timeline:
-    """What was measured along a stream. Every place in it is a number of samples seen.
+    """What was measured along a stream. A position is a number of samples seen.
 
-    :param samples: The place of each evaluation.
+    :param samples: The position of each evaluation.
     :param accuracies: For each of those, every experience's score in percent, or
         ``None`` if it was not measured.
-    :param boundaries: Where the stream went on to another visit.
+    :param boundaries: Where the stream went on to another experience.
     :param detected: Where the strategy confirmed a change.
     """
 

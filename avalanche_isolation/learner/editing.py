@@ -54,6 +54,8 @@ def merge(folder: ModelFolder, others: Sequence[ModelFolder]) -> list[str]:
 
 
 class _Source(NamedTuple):
+    """A folder to merge, read whole."""
+
     place: str
     stored: Stored
     origin: Origin

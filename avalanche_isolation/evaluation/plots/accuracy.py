@@ -13,7 +13,7 @@ from avalanche_isolation.evaluation.plots import style
 from avalanche_isolation.evaluation.scores import Matrix
 from avalanche_isolation.evaluation.timeline import Timeline
 
-_FEW = 6
+_FEW = 6  # With more lines in a panel, they cannot be told apart.
 
 
 @style.styled
@@ -68,7 +68,7 @@ def plot_accuracy_curves(
     if by_task:
         style.legend(figure, grid[0].lines, [style.short(name, 40) for name in arrays])
     else:
-        style.task_key(figure, tasks)
+        style.task_legend(figure, tasks)
     return figure
 
 
@@ -101,7 +101,7 @@ def plot_timelines(
     grid[0].set(xlim=(0, None), ylim=(0, 100))
     figure.supxlabel("samples seen (grey: a true boundary; triangle: a detected one)")
     figure.supylabel(f"{metric} (%)")
-    style.task_key(figure, style.task_names(names, count))
+    style.task_legend(figure, style.task_names(names, count))
     return figure
 
 

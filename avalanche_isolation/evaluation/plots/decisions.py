@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from avalanche_isolation.evaluation.plots import style
 
-_MOST_SEARCHES = 5
+_MOST_SEARCHES = 5  # As many panels as fit across a page.
 
 
 @style.styled

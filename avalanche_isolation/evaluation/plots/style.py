@@ -19,7 +19,7 @@ from matplotlib.ticker import MaxNLocator
 
 from avalanche_isolation._files import readable
 
-WIDTH = 6.8
+WIDTH = 6.8  # In inches.
 FREE = "#e8e8e8"
 BASE = "#a6a6a6"
 INK = "#222222"
@@ -56,7 +56,7 @@ def styled(draw: _F) -> _F:
     @functools.wraps(draw)
     def wrapper(*args: Any, **kwargs: Any) -> Figure:
         with mpl.rc_context(_STYLE):
-            figure = draw(*_on_host(args), **_on_host(kwargs))
+            figure = draw(*_without_tensors(args), **_without_tensors(kwargs))
             for axes in figure.axes:
                 axes.tick_params(labelsize=7, width=0.6, pad=2)
         return figure
@@ -64,12 +64,12 @@ def styled(draw: _F) -> _F:
     return cast(_F, wrapper)
 
 
-def _on_host(value: Any) -> Any:
+def _without_tensors(value: Any) -> Any:
     """Replace tensors with lists or arrays, without importing PyTorch."""
     if isinstance(value, Mapping):
-        return {key: _on_host(item) for key, item in value.items()}
+        return {key: _without_tensors(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return [_on_host(item) for item in value]
+        return [_without_tensors(item) for item in value]
     if not hasattr(value, "detach"):
         return value
     tensor = value.detach().cpu()
@@ -116,7 +116,7 @@ def task_names(names: Sequence[str] | None, count: int) -> list[str]:
 
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
     """Put one legend above all the panels, in as few rows as fit."""
-    longest = max(map(len, labels))
+    longest = max(map(len, labels))  # Below are the inches of a sample, and a letter.
     fit = max(int(figure.get_figwidth() / (0.4 + 0.058 * longest)), 1)
     if sum(0.4 + 0.06 * len(label) for label in labels) < figure.get_figwidth():
         fit = len(labels)
@@ -132,7 +132,9 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> Non
     )
 
 
-def task_key(figure: Figure, names: Sequence[str], unowned: Sequence[str] = ()) -> None:
+def task_legend(
+    figure: Figure, names: Sequence[str], unowned: Sequence[str] = ()
+) -> None:
     """Explain the experiences' colours: by name if few, on a scale if many.
 
     :param unowned: The colours to explain beside them, ``FREE`` or ``BASE``.

@@ -44,7 +44,7 @@ def plot_capacity(usage: Any, names: Sequence[str] | None = None) -> Figure:
     axes.set(xlim=(0, 100), ylim=(rows[-1] + 0.6, -0.6), xlabel="weights owned (%)")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    style.task_key(figure, style.task_names(names, count * owns), [rest])
+    style.task_legend(figure, style.task_names(names, count * owns), [rest])
     return figure
 
 
@@ -133,5 +133,5 @@ def plot_ownership(
         axes.spines[:].set_visible(False)
     grid[0].set_ylabel("outputs")
     rest = style.BASE if -2 in owners_seen else style.FREE
-    style.task_key(figure, style.task_names(names, count), [rest])
+    style.task_legend(figure, style.task_names(names, count), [rest])
     return figure

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+_REPLAYED = 500  # Samples. At 32x32 pixels they take fewer bytes than ``cnn``.
+_FIXED_RATE = 0.75  # A task keeps a quarter of the free weights, which leaves room.
+
 
 @dataclass(frozen=True)
 class Entry:
-    """A name's meaning.
+    """What the name of a method or a model stands for.
 
     :param target: The class, as ``module:name``.
     :param defaults: Options that differ from the class's own defaults.
@@ -34,7 +37,7 @@ def _baseline(name: str, description: str) -> Entry:
 
 
 def _replaying(name: str, description: str) -> Entry:
-    return Entry(f"avalanche.training:{name}", description, {"mem_size": 500})
+    return Entry(f"avalanche.training:{name}", description, {"mem_size": _REPLAYED})
 
 
 def _ablation(argument: str, name: str, description: str, **defaults: Any) -> Entry:
@@ -66,7 +69,7 @@ METHODS = {
     "grapa-reuse-none": _ablation("reuse", "ReuseNone", "with no reuse"),
     "grapa-random-reuse": _ablation("reuse", "RandomReuse", "with a random vote"),
     "grapa-fixed-rate": _ablation(
-        "allocation", "FixedRate", "with one pruning rate", rate=0.75
+        "allocation", "FixedRate", "with one pruning rate", rate=_FIXED_RATE
     ),
     "grapa-linear-decay": _ablation(
         "allocation", "LinearDecay", "with a pruning rate that falls task by task"

@@ -62,7 +62,7 @@ class Settings(BaseModel):
             raise PydanticCustomError("choice", "{it}", {"it": remedy}) from None
 
 
-class Part(BaseModel):
+class Component(BaseModel):
     """A stream, a model or a method: a name or an import path, with its options."""
 
     model_config = ConfigDict(frozen=True)
@@ -72,18 +72,18 @@ class Part(BaseModel):
 
 
 class Cell(BaseModel):
-    """Everything that decides a run's numbers, and nothing else.
+    """One run: all that its results depend on.
 
     :param digests: Hashes of the stream's sources, of a pretrained model and of the
-        code behind an import path, which stand in for their locations, and then this
+        code behind an import path, which count in place of their paths, and then this
         package's version.
     """
 
     model_config = ConfigDict(frozen=True)
 
-    stream: Part
-    model: Part
-    method: Part
+    stream: Component
+    model: Component
+    method: Component
     settings: Settings
     seed: int
     digests: tuple[str, ...] = ()

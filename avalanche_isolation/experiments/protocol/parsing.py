@@ -24,7 +24,7 @@ from avalanche_isolation.experiments.protocol.catalog import (
     MODELS,
     pretrained_source,
 )
-from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.protocol.cells import Cell, Component, Settings
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -116,9 +116,11 @@ class Protocol:
         options[1] |= options[2].pop("model_options", {})
         own = "sources" in stream.values  # Then the name is only a label.
         return Cell(
-            stream=Part(name="sources" if own else stream.name, options=options[0]),
-            model=Part(name=model.name, options=options[1]),
-            method=Part(name=method, options=options[2]),
+            stream=Component(
+                name="sources" if own else stream.name, options=options[0]
+            ),
+            model=Component(name=model.name, options=options[1]),
+            method=Component(name=method, options=options[2]),
             settings=Settings(**settings | self.forced),
             seed=self.seeds[0],
         )

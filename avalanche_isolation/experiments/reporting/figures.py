@@ -19,8 +19,7 @@ _SWEPT = {
     "bwt": ("backward transfer (points)", 1),
     "used_fraction": ("weights owned (%)", 100),
 }
-
-_MOST_PANELS = 12
+_MOST_PANELS = 12  # Three rows of four fill a page.
 
 
 class Captioned(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from avalanche_isolation.experiments.results import Run, Study
 
 # Vector text that publishers accept, and equal bytes for equal results.
 _SAVING: Any = {"pdf.fonttype": 42, "svg.hashsalt": "avalanche-isolation"}
+_PIXELS_AN_INCH = 135  # The widest figure then fills the page.
 
 
 def write_report(
@@ -67,7 +67,6 @@ def write_report(
     html = environment.get_template("report.html").render(
         title=sections[0]["title"] if len(sections) == 1 else "Results",
         sections=sections,
-        metrics=sorted({run.result.metric for run in runs} - {"accuracy"}),
         files={name: text for name, text in files.items() if text},
         provenance=_provenance(runs),
     )
@@ -76,8 +75,10 @@ def write_report(
 
 
 class _Page:
-    def __init__(self, out: Path, several: bool):
-        self.out, self.several = out, several
+    """Makes the template's sections, and gathers their tables for the files."""
+
+    def __init__(self, out: Path, name_studies: bool):
+        self.out, self.name_studies = out, name_studies
         self.tables: list[tables.Table] = []
         self.differences: list[Difference] = []
         self._names: set[str] = set()
@@ -92,7 +93,7 @@ class _Page:
             if len(done) < len(group.cells) or not group.cells:
                 missing.append(f"{group.stream} / {group.model} / {group.method}")
         preferred = [reference, study.reference, "independent"]
-        across = tables.across_streams(summaries, self.several)
+        across = tables.across_streams(summaries, self.name_studies)
         self.tables += across
         return {
             "across": across,
@@ -112,10 +113,10 @@ class _Page:
         labels = [summary.group.method for summary in summaries]
         reference = next(label for label in [*preferred, *labels] if label in labels)
         differences = paired_differences(summaries, reference)
-        shown = tables.setting_tables(summaries, differences, self.several)
+        shown = tables.setting_tables(summaries, differences, self.name_studies)
         self.tables += shown
         self.differences += differences
-        where = summaries[0].setting[not self.several :]
+        where = summaries[0].setting[not self.name_studies :]
         methods = {
             s.group.method: (
                 s.first.cell.seed,
@@ -132,7 +133,7 @@ class _Page:
             ),
             "methods": {label: pair for label, pair in methods.items() if pair[1]},
             "common": _common_settings(summaries),
-            "set_ups": _set_ups(summaries),
+            "options": _options_table(summaries),
             "warnings": dict.fromkeys(
                 f"{s.group.method}: {text}" for s in summaries for text in s.warnings
             ),
@@ -157,7 +158,7 @@ class _Page:
                 {
                     "file": f"figures/{stem}.pdf",
                     "caption": caption,
-                    "width": round(135 * figure.get_figwidth()),
+                    "width": round(_PIXELS_AN_INCH * figure.get_figwidth()),
                     "svg": base64.b64encode(svg.getvalue()).decode(),
                 }
             )
@@ -172,7 +173,7 @@ def _common_settings(summaries: Sequence[Summary]) -> dict[str, Any]:
     return {k: v for k, v in every[0].items() if v and all(e[k] == v for e in every)}
 
 
-def _set_ups(summaries: Sequence[Summary]) -> tables.Table:
+def _options_table(summaries: Sequence[Summary]) -> tables.Table:
     """Tabulate what sets each method's cells apart, and how it was chosen."""
     cells = [summary.first.cell for summary in summaries]
     differing = {
@@ -198,19 +199,17 @@ def _set_ups(summaries: Sequence[Summary]) -> tables.Table:
 
 def _provenance(runs: Sequence[Run]) -> list[tables.Table]:
     results = [run.result for run in runs]
-    sources = {
-        (s["name"], s["file"] or "", s["sha256"][:16], *_counts(s)): None
+    sources = dict.fromkeys(
+        (s["name"], s["file"] or "", s["sha256"][:16], *_counts(s))
         for result in results
         for s in result.sources
-    }
-    software = {json.dumps({**r.libraries, "device": r.device}): None for r in results}
+    )
+    software = dict.fromkeys((*r.libraries.values(), r.device) for r in results)
     header = ["source", "file", "SHA-256", "train", "validation", "test"]
     return [
-        tables.Table("Data", header, [list(row) for row in sources]),
+        tables.Table("Data", header, list(map(list, sources))),
         tables.Table(
-            "Software",
-            list(json.loads(next(iter(software)))),
-            [list(json.loads(row).values()) for row in software],
+            "Software", [*results[0].libraries, "device"], list(map(list, software))
         ),
     ]
 

@@ -22,9 +22,11 @@ def runs_csv(runs: Iterable[Run]) -> str:
     rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for run in runs:
         cell = run.result.cell
-        labels = run.group.model_dump(include={"method", "stream", "model"})
-        row = {key: labels[key] for key in ("method", "stream", "model")}
-        row |= {"seed": cell.seed, **{m: getattr(run.result, m) for m in MEASURES}}
+        labels = {key: getattr(run.group, key) for key in ("method", "stream", "model")}
+        row = labels | {
+            "seed": cell.seed,
+            **{m: getattr(run.result, m) for m in MEASURES},
+        }
         row["metric"] = run.result.metric
         row |= {"study": run.study, **cell.settings.model_dump(), "cell": cell.key}
         row["options"] = json.dumps(cell.method.options) if cell.method.options else ""
@@ -68,6 +70,7 @@ def _labels(summary: Summary) -> dict[str, Any]:
 def _csv(rows: Iterable[dict[str, Any]]) -> str:
     def field(value: Any) -> Any:
         if isinstance(value, float):
+            # Without the noise of summing, and with 0 for -0.
             return float(f"{round(value, 10):.7g}") + 0.0
         return as_cell(value) if isinstance(value, str) else value
 

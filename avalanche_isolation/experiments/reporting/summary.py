@@ -12,6 +12,7 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation._names import suggest
 from avalanche_isolation.experiments.results import Group, Result, Run
 
+_CONFIDENCE = 0.95
 MEASURES = (
     *("acc", "bwt", "fwt", "used_params", "train_seconds", "cpu_seconds", "steps"),
     *("stored_bytes", "router_bytes", "used_fraction", "routing_acc"),
@@ -140,25 +141,25 @@ def paired_differences(
     """Compare each method with the one labelled ``reference``, on the seeds of both."""
     from scipy.special import stdtrit
 
-    bases = {s.setting: s for s in summaries if s.group.method == reference}
-    if not bases:
+    references = {s.setting: s for s in summaries if s.group.method == reference}
+    if not references:
         remedy = suggest(reference, {s.group.method for s in summaries})
         raise refusal("reference", f"no run is labelled {reference!r}", remedy)
     differences = []
     for summary in summaries:
-        base = bases.get(summary.setting)
-        if base is None or base is summary:
+        theirs = references.get(summary.setting)
+        if theirs is None or theirs is summary:
             continue
         by_seed = {
-            seed: (result.acc or 0.0) - (base.results[seed].acc or 0.0)
+            seed: (result.acc or 0.0) - (theirs.results[seed].acc or 0.0)
             for seed, result in summary.results.items()
-            if seed in base.results
+            if seed in theirs.results
         }
         if (gain := spread(by_seed.values())) is None:
             continue
         interval, n = None, len(by_seed)
         if gain.sd is not None:
-            half = float(stdtrit(n - 1, 0.975)) * gain.sd / math.sqrt(n)
+            half = float(stdtrit(n - 1, (1 + _CONFIDENCE) / 2)) * gain.sd / math.sqrt(n)
             interval = (gain.mean - half, gain.mean + half)
         differences.append(Difference(summary, reference, by_seed, gain.mean, interval))
     return differences

@@ -38,7 +38,9 @@ _COLUMNS = {
     "steps": ("steps", 1, 0, False),
     "train_seconds": ("time (s)", 1, 1, False),
 }
-_MOST_EXPERIENCES = 6
+_TRANSFER = ("bwt", "fwt")  # Shown even where they are 0, which is a finding.
+_MOST_EXPERIENCES = 6  # A table with a column for each of more is too wide for a page.
+_ABBREVIATIONS = {"accuracy": "ACC"}
 _ASCII = str.maketrans(
     {"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*", "²": "2", "─": "-"}
 )
@@ -136,7 +138,9 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
         measure
         for measure in _COLUMNS
         if measure == "acc"
-        or any((v := s[measure]) and (v.mean or measure[1:] == "wt") for s in summaries)
+        or any(
+            (v := s[measure]) and (v.mean or measure in _TRANSFER) for s in summaries
+        )
     ]
     rows = [[_name(s), *(_entry(s, measure) for measure in shown)] for s in summaries]
     header = ["method", *(_COLUMNS[measure][0] for measure in shown)]
@@ -186,7 +190,7 @@ def _notes(summaries: Sequence[Summary]) -> str:
     if counts != {1}:
         seeds = f"{min(counts)} seeds" if len(counts) == 1 else "the seeds"
         notes.append(f"Mean ± standard deviation over {seeds}.")
-    if any(_privileged(s) for s in summaries):
+    if any(_is_upper_bound(s) for s in summaries):
         notes.append("† Told the experience of each test sample.")
     if any(s.first.cell.settings.evaluate_on == "validation" for s in summaries):
         notes.append("Rows marked (validation) saw no test data.")
@@ -230,14 +234,15 @@ def difference_table(differences: Sequence[Difference]) -> Table:
 
 def score_name(summary: Summary) -> str:
     """The heading of the final score, averaged over experiences."""
-    return summary.first.metric.replace("accuracy", "ACC")
+    return _ABBREVIATIONS.get(summary.first.metric, summary.first.metric)
 
 
 def _title(summary: Summary) -> str:
     return f"{summary.group.stream}, {summary.group.model}"
 
 
-def _privileged(summary: Summary) -> bool:
+def _is_upper_bound(summary: Summary) -> bool:
+    """Whether it was told each sample's experience, which the others must find."""
     return summary.first.told_experience and summary.first.scenario != "task"
 
 
@@ -247,7 +252,7 @@ def _name(summary: Summary, tuned: bool = True) -> str:
         name += f" ({describe_point(summary.group.chosen)})"
     if summary.first.cell.settings.evaluate_on == "validation":
         name += " (validation)"
-    return name + "†" * _privileged(summary)
+    return name + "†" * _is_upper_bound(summary)
 
 
 def _entry(summary: Summary, measure: str) -> str:

@@ -25,7 +25,7 @@ from avalanche_isolation.experiments.protocol.catalog import (
     Entry,
     pretrained_source,
 )
-from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.protocol.cells import Cell, Component, Settings
 from avalanche_isolation.experiments.running.fairness import treat_equally
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
 from avalanche_isolation.experiments.running.stock_strategies import (
@@ -69,7 +69,7 @@ class Site:
     save_model: Callable[..., None] | None = None
 
 
-def open_backbone(model: Part, site: Site) -> Backbone | None:
+def open_backbone(model: Component, site: Site) -> Backbone | None:
     """Describe a study's model, if it is a published one or a folder."""
     if not (source := pretrained_source(model.name, site.folder)):
         return None
@@ -115,7 +115,7 @@ def build_benchmark(cell: Cell, site: Site) -> Any:
     return heterogeneous_benchmark(located, **options)
 
 
-def build_network(model: Part, benchmark: Any, site: Site) -> nn.Module:
+def build_network(model: Component, benchmark: Any, site: Site) -> nn.Module:
     """Build a network for the stream's inputs and its widest label space."""
     classes = benchmark.n_classes
     shape = {"num_classes": classes}
@@ -139,7 +139,7 @@ def build_network(model: Part, benchmark: Any, site: Site) -> nn.Module:
     return factory(**{**given, **entry.defaults, **model.options})
 
 
-def method_factory(method: Part, site: Site) -> Any:
+def method_factory(method: Component, site: Site) -> Any:
     """The class or function that makes a method's strategy."""
     entry = METHODS.get(method.name) or Entry(method.name, "")
     return resolve(entry.target, site.folder)

@@ -37,7 +37,7 @@ _DATA_SETTINGS = {
 class Candidate:
     """One choice of a method's tuned values.
 
-    :param trial: The cell that scores it on the validation stream, if it has rivals.
+    :param trial: The cell that scores it on the validation stream, if there are others.
     :param cells: The cells that run, one a seed, if it wins.
     """
 

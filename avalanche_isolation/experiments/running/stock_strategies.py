@@ -13,7 +13,7 @@ from avalanche.training.templates import SupervisedTemplate
 from avalanche_isolation._errors import refusal
 
 _OWN_NETWORK = "it downloads a network of its own", "use another method"
-_UNFIT = {
+_CANNOT_RUN = {
     "AR1": _OWN_NETWORK,
     "LearningToPrompt": _OWN_NETWORK,
     "JointTraining": (
@@ -33,8 +33,8 @@ def stock_name(factory: Any) -> str | None:
 
 def check_stock(name: str, scenario: str) -> None:
     """Refuse what must not be constructed, or what a failed step explains poorly."""
-    if name in _UNFIT:
-        raise refusal(name, *_UNFIT[name])
+    if name in _CANNOT_RUN:
+        raise refusal(name, *_CANNOT_RUN[name])
     if name == "DER" and scenario == "task":
         reason = "it stores logits without task labels, so it cannot have a head a task"
         raise refusal(name, reason, 'give the stream scenario = "class" or "domain"')

@@ -1,4 +1,4 @@
-"""Running a study: what is missing, first to choose and then to measure."""
+"""Running the cells that have no result: tuning first, then the winners' seeds."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def _missing(
     site: Site,
     failures: dict[str, str],
 ) -> tuple[list[Cell], dict[str, str]]:
-    """List the cells to run now, seed by seed, so that a cut study is still paired."""
+    """List the cells to run now, seed by seed, so that methods stay paired."""
     wanted: list[tuple[int, Cell, str]] = []
     for plan, choice in zip(plans, choices, strict=True):
         name = f"{plan.stream.label} / {plan.model.label} / {plan.method.label}"

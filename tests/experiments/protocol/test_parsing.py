@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from avalanche_isolation import IsolationError
-from avalanche_isolation.experiments.protocol.cells import Cell, Part, Settings
+from avalanche_isolation.experiments.protocol.cells import Cell, Component, Settings
 from avalanche_isolation.experiments.protocol.parsing import (
     parse_protocol,
     read_document,
@@ -110,7 +110,7 @@ def test_options_are_checked_by_name_and_value_before_any_training(tmp_path):
 
 
 def cell(**changes):
-    parts = {kind: Part(name=kind) for kind in ("stream", "model", "method")}
+    parts = {kind: Component(name=kind) for kind in ("stream", "model", "method")}
     return Cell(**{**parts, "settings": Settings(), "seed": 0, **changes})
 
 
@@ -122,17 +122,17 @@ def test_the_key_changes_with_whatever_changes_the_numbers():
         cell(settings=Settings(lr=0.1)),
         cell(settings=Settings(evaluate_on="validation")),
         cell(settings=Settings(evaluate_on="validation", validation=0.2)),
-        cell(model=Part(name="model", options={"a": 1})),
-        cell(method=Part(name="method", options={"a": 1})),
-        cell(method=Part(name="method", options={"a": True})),
+        cell(model=Component(name="model", options={"a": 1})),
+        cell(method=Component(name="method", options={"a": 1})),
+        cell(method=Component(name="method", options={"a": True})),
     ]
     assert len({variant.key for variant in variants}) == len(variants)
 
 
 def test_the_key_ignores_spelling_and_location():
     def key(sources, **options):
-        stream = Part(name="sources", options={"sources": sources})
-        return cell(stream=stream, method=Part(name="m", options=options)).key
+        stream = Component(name="sources", options={"sources": sources})
+        return cell(stream=stream, method=Component(name="m", options=options)).key
 
     assert key(["here"], a=1, b=2) == key(["there"], b=2.0, a=1)
     assert cell(settings=Settings(epochs=9, validation=0.3)).key == cell().key

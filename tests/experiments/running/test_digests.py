@@ -231,7 +231,7 @@ def test_a_file_copied_under_another_key_is_refused(tmp_path):
 
 
 def test_every_committed_result_belongs_to_its_key():
-    folder = Path(__file__).parents[2] / "benchmarks/results/manual"
+    folder = Path(__file__).parents[3] / "benchmarks/results/manual"
     keys = [path.stem for path in folder.glob("cells/*.json")]
     assert keys and all(stored_result(folder, key) for key in keys)
 
