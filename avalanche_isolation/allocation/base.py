@@ -10,7 +10,7 @@ from avalanche_isolation.subnets.active.gates import Gate
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.policy import Policy
 from avalanche_isolation.subnets.active.trial import Trial
-from avalanche_isolation.subnets.store.tasks import Sharing
+from avalanche_isolation.subnets.store.sharing import OwnViews, SharedBase, Sharing
 
 
 class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
@@ -25,7 +25,7 @@ class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
     online = False
     retraining = 1 / 3
     needs_free_weights = True
-    sharing = Sharing()
+    sharing: Sharing = OwnViews()
 
     def choose(self, trial: Trial) -> float:
         """The share of each layer's free weights to prune by magnitude, in [0, 1].
@@ -61,10 +61,10 @@ class FrozenBase(AllocationPolicy, stored_name="FrozenBase"):
     online = True
     retraining = 0.0
     needs_free_weights = False
-    sharing = Sharing(base=True)
+    sharing = SharedBase()
 
     def __init__(self, *, norms: bool = False):
-        self.sharing = Sharing(base=True, norms=norms)
+        self.sharing = SharedBase(norms=norms)
 
 
 class FixedRate(AllocationPolicy, stored_name="FixedRate"):

@@ -106,7 +106,7 @@ def _place(
     if scenario == "task" or not (joins or scenario):
         return "task", Earlier(model.preprocessing)
     joined = labels[-1] if label is None else int(label)
-    own = [s for s in model.dispatcher.store.subnetworks.values() if s.label == joined]
+    own = [s for s in model.predictor.store.subnetworks.values() if s.label == joined]
     names = {c: name for s in own for c, name in (s.class_names or {}).items()}
     repeats = len(set(names.values())) < len(names)
     if repeats and (scenario == "domain" or (scenario is None and label is not None)):

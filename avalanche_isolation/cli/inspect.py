@@ -22,6 +22,6 @@ def inspect(
         folder = ModelFolder(file)
         say(folder.read(lambda manifest: describe(folder, manifest)))
     else:
-        from avalanche_isolation.subnets.io.snapshot import read_usage
+        from avalanche_isolation.engine.state import read_usage
 
         say(str(read_usage(user_path(file))))

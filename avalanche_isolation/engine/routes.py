@@ -27,21 +27,22 @@ from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: A route is fitted to about this many samples.
 FIT_SAMPLES = 6000
-_CHECK_SAMPLES = 256
+_LEAST_CHECKED, _MOST_CHECKED = 16, 256  # A quarter of the samples, within these.
 _RIVALS = 16  # Only the newest are checked, so that a task's time does not grow.
 _CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
+_WORSE = 0.7  # A rival below this share of the task's score answers differently.
 
 
-class Evidence(NamedTuple):
-    """What a route was fitted to, on the CPU."""
+class RouteSamples(NamedTuple):
+    """The features and classes that a route was fitted to, on the CPU."""
 
     features: list[Tensor]
     classes: Tensor | None
 
-    def rows(self, rows: Tensor | slice) -> Evidence:
-        """The evidence of some samples."""
+    def rows(self, rows: Tensor | slice) -> RouteSamples:
+        """Some of the samples."""
         classes = None if self.classes is None else self.classes[rows]
-        return Evidence([block[rows] for block in self.features], classes)
+        return RouteSamples([block[rows] for block in self.features], classes)
 
 
 def input_kind(router: Router, store: TaskStore, x: Inputs) -> Any:
@@ -51,20 +52,20 @@ def input_kind(router: Router, store: TaskStore, x: Inputs) -> Any:
     return router.describe(x, Network(store)) if route is None else route["kind"]
 
 
-def _fitted(router: Router, kind: Any, evidence: Evidence) -> Route:
+def _fitted(router: Router, kind: Any, samples: RouteSamples) -> Route:
     with full_precision(torch.device("cpu")):
-        fit = router.fit(*evidence, kind)
+        fit = router.fit(*samples, kind)
     return {"kind": kind, "blocks": batches.map_tensors(Tensor.cpu, fit)}
 
 
 def fit_route(
     router: Router,
     store: TaskStore,
-    samples: Iterable[tuple[Inputs, Tensor]],
+    data: Iterable[tuple[Inputs, Tensor]],
     objective: Objective,
-) -> tuple[Route, Evidence]:
+) -> tuple[Route, RouteSamples]:
     """Fit a route to one experience, without the samples that would ruin it."""
-    first = next(later := iter(samples))
+    first = next(later := iter(data))
     kind, parts, classes = input_kind(router, store, first[0]), [], []
     features = router.features(kind, Network(store)).eval()
     features.to(working_device(first[1].device, features))
@@ -73,17 +74,20 @@ def fit_route(
         classes.append(objective.classes(y))
     blocks = [torch.cat(block).cpu() for block in zip(*parts, strict=True)]
     known = None if classes[0] is None else torch.cat(classes).cpu()  # type: ignore[arg-type]
-    evidence = Evidence(blocks, known).rows(usable_rows(blocks))
-    route = _fitted(router, kind, evidence) if len(evidence.features[0]) else None
+    samples = RouteSamples(blocks, known).rows(usable_rows(blocks))
+    route = _fitted(router, kind, samples) if len(samples.features[0]) else None
     if route is None or not all_finite(batches.tensors_in(route)):
         reason = "the inputs' features are NaN, infinite or huge"
         raise refusal("router", reason, "scale the inputs, or give router=False")
-    return route, evidence
+    return route, samples
 
 
 @torch.no_grad()
 def warn_if_confused(
-    router: Router, store: TaskStore, evidence: Evidence, score: Callable[[int], float]
+    router: Router,
+    store: TaskStore,
+    samples: RouteSamples,
+    score: Callable[[int], float],
 ) -> None:
     """Warn if an older subnetwork takes many of the newest one's samples, and is worse.
 
@@ -91,18 +95,18 @@ def warn_if_confused(
 
     :param score: Gives a subnetwork's score on the newest one's samples.
     """
-    count = min(_CHECK_SAMPLES, len(evidence.features[0]) // 4)
+    count = min(_MOST_CHECKED, len(samples.features[0]) // 4)
     *older, index = list(store.subnetworks)[-_RIVALS - 1 :]
-    if not older or count < 16:
+    if not older or count < _LEAST_CHECKED:
         return
     routes: Sequence[Any] = [store.subnetworks[i].route for i in (*older, index)]
-    unbiased = _fitted(router, routes[-1]["kind"], evidence.rows(slice(count, None)))
+    unbiased = _fitted(router, routes[-1]["kind"], samples.rows(slice(count, None)))
     with full_precision(torch.device("cpu")):
         reader = router.reader([*routes[:-1], unbiased], Network(store))
-        scores = reader.score(evidence.rows(slice(count)).features).tasks
+        scores = reader.score(samples.rows(slice(count)).features).tasks
     shares = (scores[:, :-1] > scores[:, -1:]).float().mean(0)
     rival, share = older[int(shares.argmax())], float(shares.max())
-    if share >= _CONFUSED and score(rival) < 0.7 * score(index):
+    if share >= _CONFUSED and score(rival) < _WORSE * score(index):
         warnings.warn(
             f"The inputs of subnetwork {index} look like those of subnetwork {rival}, "
             f"which would take {share:.0%} of them and answers them differently. "

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from avalanche_isolation.subnets.precision import all_finite
 
+_UNSCALED = 1.01  # Without a scaler the factors add up to 1, but for rounding.
+
 
 class LossScale:
     """Reads the factor from the gradient that arrives at the loss itself.
@@ -32,7 +34,7 @@ class LossScale:
         scale = factors.mean() if self._sums else factors.sum()
         self._arrived.clear()
         if self._scaled is None:
-            self._scaled = not float(scale) < 1.01
+            self._scaled = not float(scale) < _UNSCALED
         if not self._scaled:
             return True
         gradients = [

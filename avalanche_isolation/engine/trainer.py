@@ -1,4 +1,4 @@
-"""One task, from its first step to its place in the store. It knows no Avalanche."""
+"""One task, from its first step to its place in the store."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +14,18 @@ from torch import Tensor, nn
 from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.engine import routes
+from avalanche_isolation.engine.fitting import TaskFitter
 from avalanche_isolation.engine.memory import release_freed_memory
-from avalanche_isolation.engine.model import Dispatcher
+from avalanche_isolation.engine.model import Engine
 from avalanche_isolation.engine.ranks import Ranks
 from avalanche_isolation.engine.scaling import LossScale
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.routing.base import Route
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active import freezing
-from avalanche_isolation.subnets.active.fitting import Batches, TrainingSetup, fit
 from avalanche_isolation.subnets.active.gates import Step
 from avalanche_isolation.subnets.active.pruning import kept_counts
+from avalanche_isolation.subnets.active.setup import Batches, TrainingSetup
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.batches import Inputs
@@ -32,11 +33,20 @@ from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.precision import all_finite
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store.cache import ModuleCache
+from avalanche_isolation.subnets.store.sharing import SharedBase
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
-_CALIBRATION_BATCHES = 16
+_CALIBRATION_BATCHES = 16  # The norms' final statistics are a mean over so many.
 _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
-_CHECK_SAMPLES = 128
+_CHECK_SAMPLES = 128  # Enough to tell a frozen task's score from chance.
+
+
+class Method(NamedTuple):
+    """An isolation method: its two policies, and the share that all tasks may own."""
+
+    reuse: ReusePolicy
+    allocation: AllocationPolicy
+    budget: float
 
 
 def _first(
@@ -50,11 +60,11 @@ def _first(
 
 
 class TaskTrainer:
-    """Takes a task through its phases: reuse, base, pruning, retraining, freezing.
+    """Takes a task through its phases: reuse, training, pruning, retraining, freezing.
 
     Its driver calls :meth:`start`; :meth:`with_penalties` and :meth:`step` for each
     batch; :meth:`prune` once the progress is 1; and :meth:`finish`. Until the last line
-    of that the model does not change, so ``dispatcher.rest()`` rolls everything back.
+    of that the model does not change, so ``engine.roll_back()`` undoes it all.
 
     Among several ranks, each runs every trial in full and the first one's decisions
     hold, since a GPU need not round two runs alike.
@@ -64,24 +74,26 @@ class TaskTrainer:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        engine: Engine,
         task: ActiveTask,
-        policies: tuple[ReusePolicy, AllocationPolicy],
+        method: Method,
         setup: TrainingSetup,
+        fitter: TaskFitter,
         ranks: Ranks,
         retrains: bool,
     ):
-        self.dispatcher, self.task, self.setup = dispatcher, task, setup
-        self.reuse, self.allocation = policies
+        self.engine, self.task, self.setup, self.fitter = engine, task, setup, fitter
+        self.reuse, self.allocation = method.reuse, method.allocation
         self.ranks, self.record = ranks, setup.record
-        # A network that is frozen but for its head has nothing to share out.
-        acts = task.layers or task.store.sharing.norms
+        # A network that is frozen but for its head has nothing to share out, but
+        # a method that trains only heads still has work to do.
+        acts = task.layers or task.store.sharing == SharedBase(norms=True)
         self._policies = (self.allocation, self.reuse) if acts else ()
         self.retrains = retrains and bool(task.layers)
         self.pruned = False
         self.steps = 0
-        self._peak_rates = list(setup.rates)
-        self._scale = LossScale(setup.stepping.sums)
+        self._peak_rates = list(setup.learning_rates)
+        self._scale = LossScale(fitter.options.sums)
 
     @contextmanager
     def _trial(self, *purpose: int | str) -> Iterator[Trial]:
@@ -91,7 +103,7 @@ class TaskTrainer:
     def start(self) -> None:
         """Let the policies choose what to reuse and set up their gates."""
         task, layers = self.task, self.task.layers
-        if task.room(self.setup.budget) < len(layers) and not task.store.sharing.base:
+        if task.room(self.setup.budget) < len(task.store.sharing.trainable(layers)):
             warnings.warn(
                 f"No weights are left for subnetwork {task.index}, so it learns "
                 "by reuse alone. Forget a task or raise the budget to give it some.",
@@ -145,7 +157,7 @@ class TaskTrainer:
         :param score: Gives the objective's score on its batch.
         :param fullness: That batch's samples, as a share of the usual number.
         """
-        self.setup.rates = rates
+        self.setup.learning_rates = rates
         self._peak_rates = list(map(max, self._peak_rates, rates))
         self._check_active()
         if self.steps % _LOSS_CHECK_STEPS == 0:
@@ -160,7 +172,7 @@ class TaskTrainer:
                     gate.step(self.task.layers, step)
 
     def _check_active(self) -> None:
-        if self.dispatcher.active is not self.task:
+        if self.engine.active is not self.task:
             reason = "it was converted or loaded while an experience was in training"
             remedy = "do that between calls of train, and train this experience again"
             raise refusal("model", reason, remedy)
@@ -200,11 +212,11 @@ class TaskTrainer:
                 gate.end_epoch(task.layers, trial)
         if self.ranks.count > 1 and task.gates:
             for layer in task.layers.values():
-                layer.set_reuse(self.ranks.agreed(layer.reuse), layer.factors)
+                layer.set_reuse(self.ranks.agreed(layer.reuse))
         self.record.keep_ratios.append(task.keep_ratios())
 
     def prune(self, train: Batches, steps: int, plain: Batches) -> None:
-        """End the base phase: settle the gates, choose a rate and prune.
+        """Settle the gates, choose a rate and prune.
 
         :param train: All the task's samples, in ``steps`` steps, as none stay held out.
         :param plain: The same without augmentation.
@@ -214,7 +226,7 @@ class TaskTrainer:
         task.module.zero_grad()
         freezing.settle(task, self.retrains)
         release_freed_memory()
-        if self._policies and not task.store.sharing.base:
+        if task.store.sharing.trainable(task.layers):
             with self._trial("allocation") as trial:
                 least = trial.min_rate
                 rate = self.ranks.agreed(self.allocation.choose(trial))
@@ -234,7 +246,13 @@ class TaskTrainer:
         rates = [group["lr"] for group in optimizer.param_groups]
         try:
             with self._trial("retrain"):
-                fit(self.task, self.setup, optimizer, epochs, rates=self._peak_rates)
+                self.fitter.fit(
+                    self.task,
+                    self.setup,
+                    optimizer,
+                    epochs,
+                    falling_from=self._peak_rates,
+                )
         finally:
             optimizer.state.clear()
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -250,7 +268,7 @@ class TaskTrainer:
 
         :param route: Its route, if that is fitted already.
         """
-        task, router, plain = self.task, self.dispatcher.router, self.setup.plain
+        task, router, plain = self.task, self.engine.finished.router, self.setup.plain
         self._check_active()
         with self._trial("calibration") as trial:
             inputs = (x for x, y in trial.batches() if len(y) > 1)
@@ -261,27 +279,22 @@ class TaskTrainer:
         if self.ranks.count > 1:
             self._agree()
         self._check_state()
-        evidence = None
-        if route is None and router is not None and not task.store.sharing.head:
+        fitted_to = None
+        if route is None and router is not None and self.engine.finished.routes:
             with self._trial("route"):
-                samples, objective = (
-                    _first(plain(), routes.FIT_SAMPLES),
-                    self.setup.objective,
-                )
-                route, evidence = routes.fit_route(
-                    router, task.store, samples, objective
+                samples = _first(plain(), routes.FIT_SAMPLES)
+                route, fitted_to = routes.fit_route(
+                    router, task.store, samples, self.setup.objective
                 )
         store = task.finished(
             preprocessing, class_names=class_names, route=self.ranks.agreed(route)
         )
         with self._trial("check"):
-            checked = list(
-                _first(plain(), _CHECK_SAMPLES)
-            )  # None just after a restore.
+            checked = list(_first(plain(), _CHECK_SAMPLES))  # Empty after a restore.
             score = self._check(store, checked) if checked else None
-            if score and router is not None and evidence is not None:
-                routes.warn_if_confused(router, store, evidence, score)
-        self.dispatcher.store = store
+            if score and router is not None and fitted_to is not None:
+                routes.warn_if_confused(router, store, fitted_to, score)
+        self.engine.commit(store)
 
     @torch.no_grad()
     def _check(
@@ -308,14 +321,9 @@ class TaskTrainer:
         self._check_finite((output for output, _ in own), "its output")
         freezing.check_same(task.index, trained, own[0][0])
         if freezing.at_chance(objective, own):
-            undo = (
-                f"model.forget({task.index}) undoes it, before a later task reuses it"
-            )
-            undo = (
-                "Start again or restore a checkpoint"
-                if store.sharing.one_view
-                else undo
-            )
+            undo = "Start again or restore a checkpoint"
+            if store.sharing.exact:
+                undo = f"model.forget({task.index}) undoes it, until a task reuses it"
             warnings.warn(
                 f"Subnetwork {task.index} is no better than chance on its own training "
                 f"data. {undo}. Then try a lower learning rate, less pruning or more "

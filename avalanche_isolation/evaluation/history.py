@@ -111,9 +111,8 @@ class History:
         if self.visits[-1:] != [key]:
             self.visits.append(key)
             self._starts.append(now)
-        dispatcher = getattr(strategy.model, "dispatcher", None)
-        if dispatcher is not None and dispatcher.preview is not None:
-            self._parts[dispatcher.store.next_id][key] += 1
+        if (index := getattr(strategy.model, "open_subnetwork", None)) is not None:
+            self._parts[index][key] += 1
         self._watched = True
         return kept
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from avalanche_isolation.models import IsolatedModel
-from avalanche_isolation.subnets.batches import tensors_in
 
 # Avalanche's methods that keep samples outside an ``ExemplarsBuffer``, and where.
 _MEMORIES = {
@@ -55,18 +54,8 @@ def task_bytes(model: nn.Module) -> list[int]:
     """
     if callable(own_count := getattr(model, "task_bytes", None)):
         return list(own_count())
-    if not isinstance(model, IsolatedModel):
-        separate = (
-            getattr(model, "networks", ()) if hasattr(model, "by_experience") else ()
-        )
-        return [model_size(network).stored_bytes for network in separate]
-    store, sizes = model.dispatcher.store, []
-    for own in store.subnetworks.values():
-        changes = [change.stored for chain in own.changes.values() for change in chain]
-        tensors = tensors_in([own.private, own.masks, changes, own.route])
-        owned = sum(n * store.ledger.values[k].itemsize for k, n in own.owned.items())
-        sizes.append(owned + sum(tensor.nbytes for tensor in tensors))
-    return sizes
+    separate = getattr(model, "networks", ()) if hasattr(model, "by_experience") else ()
+    return [model_size(network).stored_bytes for network in separate]
 
 
 def strategy_size(strategy: SupervisedTemplate) -> Size:

@@ -30,10 +30,10 @@ def forget(folder: ModelFolder, task: str, last: bool, trust: bool) -> None:
         if before.network and after.tasks:
             network = Origin.of(folder.path, before, trust).build()
             tasks = Stored.read(folder.path, before, [task]).on(network)
-            store = tasks.store
+            store = tasks.predictor.store
             for index in reversed(tasks.subnetworks[task][len(kept) :]):
                 store = store.without(index)
-            tree = stores.network_tree(store, tasks.router)
+            tree = stores.network_tree(tasks.predictor.with_store(store), network)
             after = after.model_copy(update={"network": tree["id"]})
             new[network_file(tree["id"])] = weight_files.writer(tree)
         elif before.network:

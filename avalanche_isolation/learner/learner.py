@@ -15,7 +15,6 @@ from avalanche_isolation._files import user_path
 from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE, check_range
 from avalanche_isolation.benchmarks.sources.source import class_name
 from avalanche_isolation.learner import choosing, editing, provenance
-from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.folder import ModelFolder
 from avalanche_isolation.learner.inputs import LIST_SUFFIXES, items_of
@@ -269,7 +268,7 @@ class Learner:
             names = manifest.tasks if task is None else [task]
             stored = Stored.read(path, manifest, names)
             network, tokenizer = self._built(manifest)
-            answerer = Answerer(stored.on(network), self._device)
+            answerer = stored.on(network, self._device)
             opened = Opened(manifest, Preparer(manifest, tokenizer), answerer)
             # Each may hold dense weights, so only one task stays beside them all.
             self._opened = {k: v for k, v in kept.items() if None in (k, task)}

@@ -13,10 +13,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from avalanche_isolation._errors import IsolationError, Problem
 from avalanche_isolation.experiments.running.ray_backend import RayBackend
 from avalanche_isolation.learner import choosing, weight_files
-from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.folder import ModelFolder
 from avalanche_isolation.learner.lessons import Lesson, Taught
@@ -144,15 +145,17 @@ class Course:
         path = self.folder.path
         try:
             stored = self.folder.read(lambda now: Stored.read(path, now, now.tasks))
-            answerer = Answerer(stored.on(origin.build()))
-            reader = answerer.routing[0]
+            answerer = stored.on(origin.build())
+            reader = answerer.predictor.reader(
+                answerer.choice.among, torch.device("cpu")
+            )[0]
         except IsolationError as error:  # The new task has landed all the same.
             warnings.warn(f"Overlaps are not checked. {error}", stacklevel=2)
             return
         for position, result in landed.items():
             places = reader.score(result.features).tasks.argmax(1)
             counts = Counter(
-                answerer.names[i] for i in answerer.owners[places].tolist()
+                answerer.names[i] for i in answerer.choice.owners[places].tolist()
             )
             del counts[(learned := self.learned[position]).task]
             shares = {name: n / len(places) for name, n in counts.most_common()}

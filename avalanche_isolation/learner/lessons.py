@@ -19,9 +19,9 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation.benchmarks.appending import benchmark_like
 from avalanche_isolation.benchmarks.assembly import altered
 from avalanche_isolation.benchmarks.loading import batch_loader
-from avalanche_isolation.engine import state
+from avalanche_isolation.engine.predictor import BATCH
 from avalanche_isolation.learner import provenance, stores
-from avalanche_isolation.learner.answering import BATCH, Answerer
+from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.manifest import Part
 from avalanche_isolation.learner.outcomes import Evaluation
@@ -87,15 +87,16 @@ def teach(lesson: Lesson) -> Taught:
         _strategy(lesson, model, samples, stages).train(
             benchmark.train_stream[0], eval_streams=[]
         )
-        store, router = model.cpu().dispatcher.store, model.dispatcher.router
+        predictor = model.cpu().predictor
+        store = predictor.store
         index = max(store.subnetworks)
-        tasks = stores.Tasks(store, router, {lesson.task: [*older, index]})
+        tasks = Answerer(predictor, {lesson.task: [*older, index]}, lesson.device)
         held_out, features = _tested(lesson, tasks, benchmark, stages)
-    shared = not store.sharing.base
+    shared = not store.sharing.independent
     tree = (
-        stores.network_tree(store, router)
+        stores.network_tree(predictor, model.module)
         if shared
-        else stores.part_tree(store, index, router)
+        else stores.part_tree(predictor, index, model.module)
     )
     part = Part(
         id=None if shared else tree["id"],
@@ -122,9 +123,11 @@ def _model(lesson: Lesson) -> tuple[IsolatedModel, list[int]]:
     preprocessing = dict(lesson.preprocessing)
     if (backbone := lesson.origin.backbone) and backbone.modality == "text":
         preprocessing["tokenizer"] = backbone.name
-    store = replace(tasks.store, seed=torch.initial_seed(), preprocessing=preprocessing)
-    state.adopt(model.dispatcher, (store, tasks.router, model.objective))
-    return model, tasks.subnetworks.get(lesson.task, [])
+    store = replace(
+        tasks.predictor.store, seed=torch.initial_seed(), preprocessing=preprocessing
+    )
+    model._adopt(model.module, tasks.predictor.with_store(store))
+    return model, list(tasks.subnetworks.get(lesson.task, []))
 
 
 def _benchmark(lesson: Lesson, model: IsolatedModel, older: list[int]) -> Any:
@@ -177,16 +180,16 @@ def _strategy(
 
 
 def _tested(
-    lesson: Lesson, tasks: stores.Tasks, benchmark: Any, stages: Stages
+    lesson: Lesson, answerer: Answerer, benchmark: Any, stages: Stages
 ) -> tuple[Evaluation, list[Tensor]]:
-    answerer, evaluation = Answerer(tasks, lesson.device), Evaluation(lesson.task)
+    evaluation = Evaluation(lesson.task)
     dataset, names = benchmark.test_stream[0].dataset, benchmark.info.class_names[0]
     loader: Any = batch_loader(dataset, batch_size=4 * BATCH, shuffle=False)
     stages.begin("testing", len(loader))
     features: list[Any] = []
     for x, y, _ in loader:
         answers = answerer(x, unknown=True)
-        for truth, output in zip(y.tolist(), answers.classes.tolist(), strict=True):
+        for truth, output in zip(y.tolist(), answers.outputs.tolist(), strict=True):
             evaluation.confusion[names[truth], answerer.classes[0][output]] += 1
         features.append(answers.features or [])
         stages.advance()

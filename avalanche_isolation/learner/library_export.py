@@ -21,7 +21,7 @@ from avalanche_isolation.learner.predicting import Opened
 from avalanche_isolation.learner.sentence_export import save_modules
 from avalanche_isolation.models.backbones import Backbone, quietly
 from avalanche_isolation.models.backbones.building import interpolates
-from avalanche_isolation.subnets.io.export import export_subnetwork
+from avalanche_isolation.subnets.store.copies import export_subnetwork
 
 _AS_ONNX = "give a path that ends in .onnx"
 # What the base's old task left in its configuration, and would change the scores.
@@ -43,13 +43,18 @@ def export_task(opened: Opened, backbone: Backbone | None, path: Path) -> list[P
     if len(answerer.names) > 1:
         reason = "an ordinary model holds one task"
         raise refusal("export", reason, f"pass task=, or {_AS_ONNX}")
-    if len(answerer.among) > 1:
-        reason = f"it has {len(answerer.among)} parts, which are several networks"
+    if len(answerer.choice.among) > 1:
+        reason = (
+            f"it has {len(answerer.choice.among)} parts, which are several networks"
+        )
         remedy = f"{_AS_ONNX}, or learn all its data at once under another name"
         raise refusal(f"task {answerer.names[0]!r}", reason, remedy)
     if path.exists() and not (path.is_dir() and not os.listdir(path)):
         raise refusal(str(path), "it exists already", "give a new folder")
-    model, names = export_subnetwork(answerer.store, *answerer.among), answerer.classes
+    model, names = (
+        export_subnetwork(answerer.predictor.store, *answerer.choice.among),
+        answerer.classes,
+    )
     labels = [names[0].get(i, f"unused {i}") for i in range(max(names[0]) + 1)]
     save = _save_text if backbone.modality == "text" else _save_image_classifier
     save = _save_timm if backbone.library == "timm" else save

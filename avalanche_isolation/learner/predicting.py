@@ -14,7 +14,8 @@ import torch
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.benchmarks.preparation import alteration, prepared
-from avalanche_isolation.learner.answering import BATCH, Answerer
+from avalanche_isolation.engine.predictor import BATCH
+from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.inputs import Item
 from avalanche_isolation.learner.manifest import Manifest
 from avalanche_isolation.learner.outcomes import Prediction
@@ -120,9 +121,10 @@ def answered(
     found = {i: Prediction(items[i].name, error=why) for i, why in errors.items()}
     if rows:
         answers = answerer(x, unknown)
+        usual = answers.familiarity
         columns = (
             *(column.tolist() for column in answers[:3]),
-            [None] * len(rows) if answers.unknown is None else answers.unknown.tolist(),
+            [None] * len(rows) if usual is None else (usual < 0).tolist(),
         )
         for i, task, output, probability, flag in zip(rows, *columns, strict=True):
             name, label = answerer.names[task], answerer.classes[task][output]

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors.torch import save_file
 
 from avalanche_isolation._files import readable
+from avalanche_isolation.engine.state import ROUTERS
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.running.building import Site, open_backbone
 from avalanche_isolation.learner import bases, stores, weight_files
@@ -41,10 +42,10 @@ def _origin(model: Any, benchmark: Any, cell: Cell, site: Site) -> bases.Origin 
     """The base of a classifier that a model folder can build again without code."""
     if not isinstance(model, IsolatedModel):
         return None
-    store, router = model.dispatcher.store, model.dispatcher.router
+    store, router = model.predictor.store, model.predictor.router
     if (
-        benchmark.info.objective != "classification"
-        or (router is not None and router.name not in stores.ROUTERS)
+        not model.objective.exclusive_classes
+        or (router is not None and router.name not in ROUTERS)
         or store.sharing.batch_statistics  # An answer would depend on the other inputs.
         or model.class_names.keys() != model.subnetworks.keys()
         or "tokenizer" in cell.stream.options
@@ -68,21 +69,22 @@ def _write_folder(
     cell: Cell,
     folder: ModelFolder,
 ) -> None:
-    store, router = model.dispatcher.store, model.dispatcher.router
+    predictor, store = model.predictor, model.predictor.store
     preprocessing = stores.portable(benchmark.info.preprocessing)
-    shared = {"outputs": benchmark.n_classes} if store.sharing.head else {}
+    shared = {"outputs": benchmark.n_classes} if store.sharing.shared_head else {}
     base = origin.base.model_copy(update=shared)
     manifest = Manifest(method=cell.method.name, base=base, preprocessing=preprocessing)
     new, columns = origin.writers(), [s.columns for s in benchmark.info.sources]
     separate = cell.method.name == "graft" and origin.backbone is not None
     if not separate:
-        tree = stores.network_tree(replace(store, preprocessing=preprocessing), router)
+        portable = predictor.with_store(replace(store, preprocessing=preprocessing))
+        tree = stores.network_tree(portable, model.module)
         manifest = manifest.model_copy(update={"network": tree["id"]})
         new[network_file(tree["id"])] = weight_files.writer(tree)
     for index, name in _task_names(model, benchmark, cell).items():
         older, place = manifest.tasks.get(name, []), {"subnetwork": index}
         if separate:
-            tree = stores.part_tree(store, index, router)
+            tree = stores.part_tree(predictor, index, model.module)
             new[task_file(name, len(older))] = weight_files.writer(tree)
             place = {"id": tree["id"]}
         part = Part(
@@ -99,7 +101,7 @@ def _write_folder(
 def _task_names(model: IsolatedModel, benchmark: Any, cell: Cell) -> dict[int, str]:
     """The task of each subnetwork. Those of one label are one, if they can be."""
     names, labels = list(map(readable, benchmark.info.names)), model.subnetworks
-    joined = model.routes or model.dispatcher.store.sharing.head
+    joined = model.routes or model.predictor.store.sharing.shared_head
     if joined and benchmark.info.scenario != "task":
         own = "sources" in cell.stream.options
         return dict.fromkeys(labels, "all" if own else cell.stream.name)

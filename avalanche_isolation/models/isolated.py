@@ -16,22 +16,29 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import IsolationError, raise_any, refusal
-from avalanche_isolation.engine import state
-from avalanche_isolation.engine.graph import export_routed
-from avalanche_isolation.engine.model import Dispatcher, Finished
+from avalanche_isolation.engine import state, state_dict
+from avalanche_isolation.engine.graph import RoutedGraph
+from avalanche_isolation.engine.model import Engine
+from avalanche_isolation.engine.predictor import Predictor
+from avalanche_isolation.models.backbones import network_for
 from avalanche_isolation.models.dynamic import hold_still, relabel
 from avalanche_isolation.routing import ClassStatistics, Router
-from avalanche_isolation.routing.base import features_of
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.io import files
-from avalanche_isolation.subnets.io.export import export_subnetwork
 from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.objectives import Objective, as_objective
-from avalanche_isolation.subnets.precision import full_precision
-from avalanche_isolation.subnets.store.usage import Released, Usage, measure, released
+from avalanche_isolation.subnets.store.copies import export_subnetwork
+from avalanche_isolation.subnets.store.usage import (
+    Released,
+    Usage,
+    measure,
+    released,
+    task_bytes,
+)
 
+Tree = state.Tree
 _NO_LABELS: Any = ...
 
 
@@ -87,8 +94,8 @@ class IsolatedModel(MultiTaskModule):
             raise refusal("router", f"a {type(router).__name__} is no router", remedy)
         self.module = module
         chosen = router if isinstance(router, Router) else ClassStatistics()
-        # For this package's own strategies; it is no part of the public interface.
-        self.dispatcher = Dispatcher(
+        # For the isolation plugin alone. It is no part of the public interface.
+        self.engine = Engine(
             module,
             head,
             chosen if router else None,
@@ -145,24 +152,19 @@ class IsolatedModel(MultiTaskModule):
         :param task_labels: One label, or a tensor with one for each sample. ``None``
             gives Avalanche's dictionary of the outputs for every label.
         """
-        dispatcher, thread = self.dispatcher, threading.get_ident()
-        context = dispatcher.context
+        engine, thread = self.engine, threading.get_ident()
         if self._will_train == thread and self.training:
             remedy = "add one, such as GRAPAPlugin(), to the strategy's plugins"
             raise refusal("model", "no isolation plugin started this task", remedy)
         if self._will_label == thread:
             self._will_label = None
-            matters = len(dispatcher.finished.labels) > 1 and not self._one_network
+            matters = len(engine.store.labels) > 1 and len(engine.finished.among()) > 1
             if matters and task_labels is _NO_LABELS:
                 raise self._lost_labels()
         if task_labels is None:
             return self.forward_all_tasks(x)
-        if task_labels is _NO_LABELS:
-            task_labels = context.labels if context.x is x else None
-        answers = dispatcher.answers(x, task_labels, self.training)
-        if context.x is x and not context.answers:
-            context.answers = answers
-        return dispatcher.joined(answers)
+        labels = None if task_labels is _NO_LABELS else task_labels
+        return engine.finished.joined(engine.answers(x, labels, training=self.training))
 
     def forward_single_task(self, x: Inputs, task_label: int) -> Tensor:
         """The same as ``model(x, task_label)``."""
@@ -170,50 +172,56 @@ class IsolatedModel(MultiTaskModule):
 
     def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
         """The same as ``model(x, None)``."""
-        active, finished = self.dispatcher.active, self.dispatcher.answering
-        labels = {*finished.labels, *([] if active is None else [active.label])}
+        active, store = self.engine.active, self.predictor.store
+        labels = {*store.labels, *([] if active is None else [active.label])}
         return {label: self.forward(x, label) for label in sorted(labels)}
 
     @property
     def subnetworks(self) -> dict[int, int]:
         """The task label of each finished subnetwork, by id."""
-        return {i: s.label for i, s in self.dispatcher.store.subnetworks.items()}
+        return {i: s.label for i, s in self.engine.store.subnetworks.items()}
+
+    @property
+    def open_subnetwork(self) -> int | None:
+        """The id that the task will have which an online stream has left open."""
+        return self.engine.preview and self.engine.store.next_id
 
     @property
     def class_names(self) -> dict[int, dict[int, str]]:
         """The class names of each subnetwork whose benchmark gave them."""
-        subnetworks = self.dispatcher.store.subnetworks.items()
+        subnetworks = self.engine.store.subnetworks.items()
         return {i: dict(s.class_names) for i, s in subnetworks if s.class_names}
 
     @property
     def preprocessing(self) -> dict[str, Any]:
         """How the benchmark prepared the inputs. Give it to ``benchmarks.prepare``."""
-        return dict(self.dispatcher.store.preprocessing or {})
+        return dict(self.engine.store.preprocessing or {})
 
     @property
     def objective(self) -> Objective:
         """The model's :class:`~avalanche_isolation.subnets.Objective`."""
-        return self.dispatcher.objective
+        return self.engine.finished.objective
 
     @property
-    def _one_network(self) -> bool:
-        return self.dispatcher.store.sharing.head
+    def predictor(self) -> Predictor:
+        """The tasks that answer now, for this package's own use. It never changes.
+
+        :meta private:
+        """
+        return self.engine.predictor
 
     @property
     def routes(self) -> bool:
         """Whether the model has a router, and so can answer without task labels."""
-        return self.dispatcher.router is not None and not self._one_network
-
-    def _finished(self, finished: Finished | None = None) -> list[int]:
-        among = list((finished or self.dispatcher.finished).store.subnetworks)
-        if not among:
-            raise refusal("model", "it holds no task", "train an experience first")
-        return among[-1:] if self._one_network else among
+        return self.engine.finished.routes
 
     def route(self, x: Inputs) -> Tensor:
         """The id of the subnetwork that the router ranks first for each sample."""
-        finished = self.dispatcher.answering
-        return self.dispatcher.choose(x, self._finished(finished), finished)[0]
+        among, samples = _among(predictor := self.predictor), batches.main_input(x)
+        ids = torch.tensor(among, device=samples.device)
+        if len(among) == 1 or not len(samples):
+            return ids[:1].repeat(len(samples))
+        return ids[predictor.scores(x, among).argmax(1)]
 
     def route_scores(self, x: Inputs) -> Tensor:
         """The router's log scores: a row for each sample, a column for each subnetwork.
@@ -221,45 +229,44 @@ class IsolatedModel(MultiTaskModule):
         They are defined up to a constant. The column of a forgotten subnetwork holds
         minus infinity.
         """
-        among = self._finished(finished := self.dispatcher.answering)
-        scores = self.dispatcher.reader(x, among, finished)[0].read(x).tasks
-        by_id = scores.new_full((batches.count(x), finished.store.next_id), -math.inf)
+        among = _among(predictor := self.predictor)
+        scores = predictor.scores(x, among)
+        by_id = scores.new_full((len(scores), predictor.store.next_id), -math.inf)
         by_id[:, among] = scores
         return by_id
 
-    @torch.no_grad()
     def familiarity(self, x: Inputs) -> Tensor:
         """A number for each sample, which is lower where it is unlike every task.
 
         A typical sample of a task has 1. Call a sample unknown below 0: that threshold
         is set for each task so that about 3% of its held-out samples fall below it.
         """
-        dispatcher, device = self.dispatcher, batches.main_input(x).device
-        among = self._finished(finished := dispatcher.answering)
-        reader, _ = dispatcher.reader(x, among, finished)
-        features = features_of(reader.features, x)
-        with full_precision(features[0].device):
-            return reader.familiarity(features).amax(1).to(device)
+        among = _among(predictor := self.predictor)
+        return predictor.familiarity(x, among).amax(1)
 
     def usage(self) -> Usage:
         """What each task owns, reuses and holds privately, and the size in bytes."""
-        return measure(self.dispatcher.store)
+        return measure(self.engine.store)
+
+    def task_bytes(self) -> list[int]:
+        """The bytes that each subnetwork adds: its weights, masks, head and route."""
+        return task_bytes(self.engine.store)
 
     def ownership(self) -> dict[str, Tensor]:
         """The id of each shared weight's owner, by layer.
 
         It is -1 where a weight is free, and -2 in a base that no task changes.
         """
-        return {n: o.clone() for n, o in self.dispatcher.store.ledger.owners.items()}
+        return {n: o.clone() for n, o in self.engine.store.ledger.owners.items()}
 
     def keep_ratios(self) -> dict[str, float]:
         """The share of each layer's weights that the task in training uses.
 
         Between tasks, it is that of the last finished task.
         """
-        if self.dispatcher.active is not None:
-            return self.dispatcher.active.keep_ratios()
-        return self.dispatcher.store.keep_ratios(self._finished()[-1])
+        if self.engine.active is not None:
+            return self.engine.active.keep_ratios()
+        return self.engine.store.keep_ratios(_among(self.engine.finished)[-1])
 
     def export(self, task: int | None = None) -> nn.Module:
         """Return a plain module that needs neither this package nor Avalanche.
@@ -268,27 +275,29 @@ class IsolatedModel(MultiTaskModule):
         default. A task's head silences the classes that the task lacks through its
         bias, or through a forward hook where a bias cannot. The module that routes runs
         every task on the whole batch, so that no shape depends on the data, and pads
-        the outputs to the widest head.
+        the outputs to the widest head. A task that an online stream has left open is
+        exported as it stands.
 
         :param task: A subnetwork id, for a copy of the user's own class that holds
             it alone. Without one, a :class:`torch.fx.GraphModule` that routes, and
             is called as ``model(x)`` is.
         """
-        finished = self.dispatcher.finished
-        store = finished.store
+        predictor = self.predictor
+        store, calling = predictor.store, predictor.store.layout.calling
         if task is None:
-            among = self._finished()
+            if self.engine.unfinished and predictor is self.engine.finished:
+                remedy = (
+                    "name a finished task; or export after train returns, on its thread"
+                )
+                raise refusal(
+                    "export", "a task is in training, and would be lacking", remedy
+                )
+            among = _among(predictor)
             if len(among) > 1 and not self.routes:
                 remedy = f"name one of {among}, or train with router=True"
                 raise refusal("export", "the model has no router", remedy)
-            plain = (
-                not store.layout.calling.inputs and store.layout.calling.output is None
-            )
-            if len(among) > 1 or not plain:
-                device = next(self.module.parameters()).device
-                router = self.dispatcher.router
-                parts = finished.reader(router, among, device) if among[1:] else ()
-                return export_routed(store, among, self.objective.padding, *parts)
+            if len(among) > 1 or calling.inputs or calling.output is not None:
+                return RoutedGraph(predictor, among).traced()
             task = among[0]
         task = operator.index(task)
         return relabel(export_subnetwork(store, task), store.get(task).label)
@@ -305,15 +314,15 @@ class IsolatedModel(MultiTaskModule):
         :param task: A subnetwork id.
         :param dry_run: Only report what would happen.
         """
-        dispatcher, task = self.dispatcher, operator.index(task)
-        if (dispatcher.active or dispatcher.preview) and not dry_run:
+        engine, task = self.engine, operator.index(task)
+        if engine.unfinished and not dry_run:
             remedy = "forget between calls of train; on an online stream, after finish"
             raise refusal("forget", "an experience is in training", remedy)
-        before = dispatcher.store
+        before = engine.store
         after = before.without(task)
         if not dry_run:
-            dispatcher.store = after
-            dispatcher.rest()
+            engine.commit(after)
+            engine.roll_back()
         return released(before, after, task)
 
     def save(self, path: str | os.PathLike[str], *, free_weights: bool = True) -> None:
@@ -322,13 +331,13 @@ class IsolatedModel(MultiTaskModule):
         :param free_weights: ``False`` leaves out the weights that no task owns, for a
             smaller file that gives the same answers. Loading draws them at random.
         """
-        if self.dispatcher.active or self.dispatcher.preview:
+        if self.engine.unfinished:
             warnings.warn(
                 "The experience in training is not finished, so the file lacks it. "
                 "Save after train returns, or on an online stream after finish.",
                 stacklevel=2,
             )
-        files.write(path, state.model_tree(self.dispatcher, free_weights))
+        state.save(path, self.engine.finished, self.module, free_weights)
 
     @classmethod
     def load(
@@ -348,28 +357,58 @@ class IsolatedModel(MultiTaskModule):
         :raises IsolationError: If the file is damaged, newer or of another
             architecture. ``module`` is then untouched.
         """
-        given = objective and as_objective(objective)
-        loaded = state.from_tree(
-            files.read(path), module, router, given, os.fspath(path)
-        )
+        given, place = objective and as_objective(objective), os.fspath(path)
+        module, _, loaded = _load(files.read(path), module, router, given, place)
         model = cls(module)
-        hold_still(loaded[0].skeleton)
-        state.adopt(model.dispatcher, loaded)
+        model.engine.adopt(loaded)
         return model.eval()
 
+    def _load(self, tree: Tree, place: str) -> tuple[nn.Module, Tree, Predictor]:
+        """Read the tasks of a file for this model, without changing it."""
+        built_in = tree.get("objective", {}).get("options") is not None
+        objective = None if built_in else self.objective
+        return _load(tree, self.module, self.engine.finished.router, objective, place)
+
+    def _adopt(self, module: nn.Module, loaded: Predictor) -> None:
+        self.module = self.engine.module = module
+        self.engine.adopt(loaded)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        dispatcher = self.dispatcher
-        with torch.no_grad():
-            store = dispatcher.store.converted(fn)
-        if store is not dispatcher.store:
-            dispatcher.active, dispatcher.preview, dispatcher.store = None, None, store
+        self.engine.convert(fn)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: Any, prefix: str, keep_vars: bool
     ) -> None:
-        destination.update(state.flat_state(self.dispatcher, prefix))
+        destination.update(state_dict.entries(self.engine, prefix))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        state.load_flat_state(self.dispatcher, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _load_from_state_dict(self, given: Any, prefix: str, *args: Any) -> None:
+        def restore(tree: Tree, place: str) -> None:
+            module, _, loaded = self._load(tree, place)
+            self._adopt(module, loaded)
+
+        state_dict.load_entries(self.engine, given, prefix, restore)
+        super()._load_from_state_dict(given, prefix, *args)
+
+
+def _among(predictor: Predictor) -> list[int]:
+    if not (among := predictor.among()):
+        raise refusal("model", "it holds no task", "train an experience first")
+    return among
+
+
+def _load(
+    tree: Tree,
+    module: nn.Module,
+    router: Router | None,
+    objective: Objective | None,
+    place: str,
+) -> tuple[nn.Module, Tree, Predictor]:
+    """The network that a file is for, the tree in its names, and the tasks."""
+    if "model" in tree:
+        stored = [*tree["model"]["ledger"], *tree["model"]["initial"]]
+        module = network_for(module, stored)
+    tree = state.for_network(tree, module)
+    loaded = state.load_model(tree, module, router, objective, place)
+    hold_still(loaded.store.skeleton)
+    return module, tree, loaded

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class Network:
     @property
     def is_base(self) -> bool:
         """Whether no task ever changes its weights."""
-        return self._store.sharing.base
+        return self._store.sharing.independent
 
     @property
     def head(self) -> str | None:
@@ -82,7 +82,7 @@ class Router:
     @property
     def name(self) -> str:
         """What a file calls this router, so that it is opened with the same one."""
-        return type(self).__name__
+        return vars(type(self)).get("_stored_name", type(self).__name__)
 
     def describe(self, x: Inputs, network: Network) -> Any:
         """The kind of inputs that the first task has, as plain data."""
@@ -148,9 +148,11 @@ class Reader(nn.Module):
     """Scores a batch of inputs under some routes.
 
     :ivar classes: The class ids of each route, if its readings have classes.
+    :ivar reads_head: Whether its features come with the input of the base's head.
     """
 
     classes: list[list[int]] | None = None
+    reads_head = False
 
     def __init__(self, features: nn.Module, scorer: nn.Module):
         super().__init__()
@@ -160,15 +162,31 @@ class Reader(nn.Module):
         """The reading of features that are known already."""
         return Reading(finite_scores(self.scorer(features)))
 
-    def forward(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
-        return tuple(self.score(self.features(x)))  # type: ignore[return-value]
+    def encode(self, x: Inputs) -> tuple[list[Tensor], Tensor | None]:
+        """The features and any input of the head, in operations that can be traced."""
+        return self.features(x), None
+
+    @torch.no_grad()
+    def encode_all(self, chunks: Iterable[Inputs]) -> tuple[list[Tensor], Any]:
+        """Like :meth:`encode`, for the chunks of a batch, in full precision."""
+        rows = []
+        for x in chunks:
+            with full_precision(batches.main_input(x).device):
+                features, head_input = (
+                    self.encode(x)
+                    if self.reads_head
+                    else (features_of(self.features, x), None)
+                )
+            rows.append([*features, head_input] if self.reads_head else features)
+        blocks = [torch.cat(block) for block in zip(*rows, strict=True)]
+        return (blocks[:-1], blocks[-1]) if self.reads_head else (blocks, None)
 
     def _read(self, x: Inputs) -> Reading:
         return self.score(features_of(self.features, x))
 
     @torch.no_grad()
     def read(self, x: Inputs) -> Reading:
-        """Like ``forward``, but in full precision and without gradients."""
+        """Score a batch, in full precision and without gradients."""
         device = batches.main_input(x).device
         with full_precision(working_device(device, self.features)):
             return batches.map_tensors(lambda t: t.to(device), self._read(x))

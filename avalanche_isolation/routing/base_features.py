@@ -95,13 +95,20 @@ class BaseFeatures(nn.Module):
         self.frozen.register_forward_hook(_collector(len(taps)))
 
     def forward(self, x: Inputs) -> Tensor:
+        return self.encode(x)[0]
+
+    def encode(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """The features, and what the head receives if that is tapped."""
+        head_input = None
         calling, parts = self.calling, []
         ordered, named = batches.as_arguments(x, calling.inputs, calling.arguments)
         with _RUNNING:
             values = self.frozen(*ordered, **named)
         for place, tap in enumerate(self.taps):
+            head_input = values[place] if tap["input"] else head_input
             value = values[place].float().movedim(tap["axis"], -1)
             if tap["masked"]:
-                value = value * x["attention_mask"].unsqueeze(-1)
+                mask = x["attention_mask"]  # Some networks pad further by themselves.
+                value = value[:, : mask.shape[1]] * mask.unsqueeze(-1)
             parts.append(F.normalize(value.unsqueeze(1).flatten(1, -2).sum(1)))
-        return torch.cat(parts, 1)
+        return torch.cat(parts, 1), head_input

@@ -46,7 +46,6 @@ class Blend(nn.Module):
         self.classes = [list(own) for own in classes]
         self.sizes = [len(own) for own in classes]
         self.union = tuple(sorted({c for own in classes for c in own}))
-        self.shares_labels = len(set(labels)) < len(labels)
         pairs = [(place, c) for place, own in enumerate(known) for c in own]
         found = dict(zip(pairs, itertools.count()))
         # A class that is too rare for the route gets its task's mean likelihood.

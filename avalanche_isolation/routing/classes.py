@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -95,8 +95,16 @@ class _ClassReader(Reader):
         self.sizes = [len(fit["classes"]) for fit in self.fits]
         if all(fit["has_classes"] for fit in fits):
             self.classes = [fit["classes"] for fit in self.fits]
+        own = self.features.classes
+        self.reads_head = isinstance(own, BaseFeatures) and own.taps[-1]["input"]
         self.scales = [fit["familiar"] for fit in fits]
         self.closeness: list[nn.Module] = []  # Built when they are first asked for.
+
+    def encode(self, x: Inputs) -> tuple[list[Tensor], Tensor | None]:
+        if not self.reads_head:
+            return super().encode(x)
+        features, head_input = self.features.classes.encode(x)  # type: ignore[operator]
+        return [features], head_input
 
     def _screened(self, blocks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The screen's scores, and the samples whose task they leave in no doubt."""
@@ -175,6 +183,8 @@ class ClassStatistics(Router):
         samples that it is sure of. That saves time, and costs up to 100 kB a task.
     """
 
+    _stored_name = "ClassStatistics"
+
     def __init__(
         self,
         features: str | nn.Module = "auto",
@@ -219,7 +229,7 @@ class ClassStatistics(Router):
             reason = "mirror=True needs images, and the fixed features of the inputs"
             raise refusal("router", reason, 'leave it out, or give features="inputs"')
         return {
-            "inputs": asdict(kind),
+            "inputs": kind.to_dict(),
             "source": source,
             "size": size,
             "axes": self.axes or size // 2,
@@ -230,10 +240,12 @@ class ClassStatistics(Router):
         }
 
     def accepts(self, kind: Any, x: Inputs) -> bool:
-        return kind["source"] != "inputs" or InputKind(**kind["inputs"]).accepts(x)
+        return kind["source"] != "inputs" or InputKind.from_dict(
+            kind["inputs"]
+        ).accepts(x)
 
     def features(self, kind: Any, network: Network) -> nn.Module:
-        inputs, screen = InputKind(**kind["inputs"]), None
+        inputs, screen = InputKind.from_dict(kind["inputs"]), None
         classes: nn.Module
         if self.module is not None:
             classes = _UsersFeatures(self.module)

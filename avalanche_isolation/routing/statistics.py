@@ -116,6 +116,8 @@ class InputStatistics(Router):
     Of a tuple or dict it reads the main input alone, and it skips padding.
     """
 
+    _stored_name = "InputStatistics"
+
     def describe(self, x: Inputs, network: Network) -> Any:
         return InputKind.of(x, network.structure).to_dict()
 

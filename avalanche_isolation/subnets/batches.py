@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -102,12 +102,24 @@ def count(x: Inputs) -> int:
     return len(main_input(x))
 
 
-def select(x: Inputs, rows: Tensor | slice) -> Inputs:
-    """Some samples of a batch. A tensor without a row for each is passed on whole."""
+def select(x: Inputs, rows: Tensor | slice | None) -> Inputs:
+    """Some samples of a batch, or all. A tensor without a row for each stays whole."""
+    if rows is None:
+        return x
     if isinstance(x, Tensor):
         return x[rows]
     size = (count(x),)
     return map_tensors(lambda each: each[rows] if each.shape[:1] == size else each, x)
+
+
+def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
+    """Cut a batch up. Texts lose the columns that are padding in a whole chunk."""
+    for start in range(0, count(x), size):
+        chunk = select(x, slice(start, start + size))
+        mask = chunk.get("attention_mask") if isinstance(chunk, dict) else None
+        if mask is not None and (used := mask.any(0)).any():
+            chunk = {key: value[:, used] for key, value in chunk.items()}
+        yield chunk
 
 
 def select_outputs(output: Any, rows: Tensor) -> Any:
@@ -177,20 +189,29 @@ class Calling:
     :param inputs: The parts of a batch that it takes one by one, if it does.
     :param output: Where its main output is, in evaluation mode.
     :param by_attribute: Whether ``output`` names an attribute, and not an item.
+    :param axis: The axis of the main output along which the head's outputs lie.
     """
 
     arguments: tuple[int, ...] = ()
     inputs: tuple[Any, ...] = ()
     output: Key = None
     by_attribute: bool = False
+    axis: int = 1
 
     @classmethod
     def of(
-        cls, module: nn.Module, x: Inputs, output: Any, arguments: tuple[int, ...]
+        cls,
+        module: nn.Module,
+        x: Inputs,
+        output: Any,
+        arguments: tuple[int, ...],
+        axis: int,
     ) -> Calling:
         """Describe the call that turned ``x`` into ``output``."""
         items = isinstance(output, Tensor | Mapping | tuple | list)
-        return cls(arguments, unpacked_keys(module, x), output_key(output), not items)
+        return cls(
+            arguments, unpacked_keys(module, x), output_key(output), not items, axis
+        )
 
     def main_output(self, output: Any) -> Any:
         """Like :func:`main_output`, in a way that ``torch.fx`` can trace."""

@@ -89,17 +89,19 @@ def run_on(module: nn.Module, x: Inputs, arguments: tuple[int, ...] = ()) -> Any
 
 
 class _Search:
-    def __init__(self, module: nn.Module, x: Inputs, arguments: tuple[int, ...]):
-        self.module, self.x, self.arguments = module, x, arguments
+    def __init__(
+        self, module: nn.Module, x: Inputs, arguments: tuple[int, ...], axis: int
+    ):
+        self.module, self.x, self.arguments, self.axis = module, x, arguments, axis
         self.outputs: dict[str, Any] = {}
         twin = self._copy()
         for path, layer in _layers(twin).items():
             layer.register_forward_hook(lambda *call, p=path: self._note(p, call[-1]))
         self.widths = self._widths(run_on(twin.train(), x, arguments))
         whole = run_on(twin.eval(), x, arguments)
-        self.calling = Calling.of(module, x, whole, arguments)
+        self.calling = Calling.of(module, x, whole, arguments, axis)
         self.output = batches.main_output(whole)
-        self.width = width_of(self.output)
+        self.width = width_of(self.output, axis)
 
     def _note(self, path: str, output: Any) -> None:
         self.outputs.pop(path, None)  # The order is that of the last calls.
@@ -110,7 +112,11 @@ class _Search:
         return clone(self.module, dict(self.module.named_parameters()))
 
     def _widths(self, output: Any) -> list[int]:
-        return [width_of(each) for each in batches.tensors_in(output) if each.dim()]
+        return [
+            width_of(each, self.axis)
+            for each in batches.tensors_in(output)
+            if each.dim()
+        ]
 
     def candidates(self, within: tuple[str, ...]) -> Iterator[Head]:
         """Each layer or bare tensor that is as wide as the output, last call first."""
@@ -170,9 +176,19 @@ class _Search:
             output = batches.call(twin.eval(), self.x, self.arguments)
         except Exception:  # Whatever the network raises, this was not its head.
             return 0
-        if batches.main_output(output).shape[:2] != (len(self.output), self.width + 1):
+        shape = batches.main_output(output).shape
+        if (
+            shape[:1] != self.output.shape[:1]
+            or len(shape) < 2
+            or shape[self.axis] != self.width + 1
+        ):
             return 0
         return sum(a != b for a, b in zip(widths, self.widths, strict=False))
+
+    def _outputs_second(self, twin: nn.Module) -> Tensor:
+        """A copy's main output, with the head's outputs along axis 1."""
+        output = batches.main_output(batches.call(twin, self.x, self.arguments))
+        return output.movedim(self.axis, 1) if output.dim() > 1 else output
 
     def bias_silences(self, head: Head) -> bool:
         """Whether a very low bias removes one class, and leaves the others alone."""
@@ -186,11 +202,11 @@ class _Search:
         if not (plain and layers and head.axes.keys() <= own and width > 1):
             return False
         twin = self._resized(head, width).eval()
-        before = batches.main_output(batches.call(twin, self.x, self.arguments))
+        before = self._outputs_second(twin)
         absent = torch.arange(width, device=before.device) == 0
         try:
             replace(head, by_bias=True, direct=True).silence(twin, absent, Calling())
-            after = batches.main_output(batches.call(twin, self.x, self.arguments))
+            after = self._outputs_second(twin)
         except Exception:  # Its bias has another width than the output.
             return False
         old, new = (
@@ -208,15 +224,20 @@ def _joined(heads: Sequence[Head]) -> Head:
 
 @torch.no_grad()
 def find_head(
-    module: nn.Module, x: Inputs, head: HeadPaths, arguments: tuple[int, ...] = ()
+    module: nn.Module,
+    x: Inputs,
+    head: HeadPaths,
+    arguments: tuple[int, ...] = (),
+    axis: int = 1,
 ) -> tuple[Head, Calling]:
     """Find the head, under ``head`` or among all layers, and how the network is called.
 
     :param x: Two samples or more.
+    :param axis: That of the output along which the head's outputs lie.
     :raises IsolationError: If the network fails, or ``head`` is not its output layer.
     """
     raise_any(head_problems(module, head))
-    search = _Search(module, x, arguments)
+    search = _Search(module, x, arguments, axis)
     candidates = list(search.candidates(_named(head)))
     last = candidates[:_MOST_CANDIDATES]
     groups = itertools.chain(

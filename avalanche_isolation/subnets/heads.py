@@ -119,9 +119,12 @@ def _silencing_hook(calling: Calling) -> fx.GraphModule:
     tracer = fx.proxy.GraphAppendingTracer(graph)
     names = "module", "inputs", "output"
     module, _, output = (fx.Proxy(graph.placeholder(name), tracer) for name in names)
-    logits, absent = calling.main_output(output).transpose(1, -1), module.absent_classes
+    logits = calling.main_output(output).transpose(calling.axis, -1)
+    absent = module.absent_classes
     if calling.output is None:
-        graph.output(logits.masked_fill(absent, ABSENT).transpose(1, -1).node)
+        graph.output(
+            logits.masked_fill(absent, ABSENT).transpose(calling.axis, -1).node
+        )
     else:  # In place, which works inside a tuple or any other object.
         logits.masked_fill_(absent, ABSENT)
         graph.output(None)
@@ -137,15 +140,17 @@ def absent_mask(outputs: Sequence[int], width: int, like: Tensor) -> Tensor | No
     return absent.to(like.device)
 
 
-def width_of(output: Tensor) -> int:
-    """The number of outputs for each sample, or for each pixel."""
-    return output.shape[1] if output.dim() > 1 else 1
+def width_of(output: Tensor, axis: int = 1) -> int:
+    """The number of outputs for each sample, or for each pixel or token."""
+    return output.shape[axis] if output.dim() > 1 else 1
 
 
-def pad_outputs(output: Tensor, width: int, value: float = ABSENT) -> Tensor:
+def pad_outputs(
+    output: Tensor, width: int, value: float = ABSENT, axis: int = 1
+) -> Tensor:
     """Widen ``output`` to at least ``width``, by default with absent classes."""
-    if width <= width_of(output):
+    if (missing := width - width_of(output, axis)) <= 0:
         return output
     output = output[:, None] if output.dim() == 1 else output
-    padding = (0, 0) * (output.dim() - 2) + (0, width - output.shape[1])
+    padding = (0, 0) * (output.dim() - 1 - axis % output.dim()) + (0, missing)
     return nn.functional.pad(output, padding, value=value)

@@ -1,7 +1,6 @@
 """Strategies and their plugins: one file for each method."""
 
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 from avalanche_isolation.training.methods.adaptcl import AdaptCL, AdaptCLPlugin
 from avalanche_isolation.training.methods.graft import Graft, GraftPlugin
@@ -23,6 +22,7 @@ from avalanche_isolation.training.methods.wsn import WSN
 from avalanche_isolation.training.norms import NormCalibrationPlugin
 from avalanche_isolation.training.promises import check_strategy
 from avalanche_isolation.training.schedule import LinearDecayPlugin
+from avalanche_isolation.training.signatures import StrategyOptions
 
 __all__ = [
     "GRAPA",

@@ -3,32 +3,99 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.templates import SupervisedTemplate
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from avalanche_isolation._errors import Problem, check_count, raise_any
-from avalanche_isolation.benchmarks.loading import batch_loader
-from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.active.stepping import (
+from avalanche_isolation.benchmarks.loading import can_slice
+from avalanche_isolation.engine.step import (
     PRECISIONS,
-    Stepping,
+    StepOptions,
+    StepResult,
+    TrainingStep,
     unsafe_in_channels_last,
 )
+from avalanche_isolation.subnets import batches
 from avalanche_isolation.training import loaders
+from avalanche_isolation.training.signatures import Precision, inherit_arguments
 
-Precision = Literal["fp32", "bf16", "fp16"]
+#: The default of ``train_epochs``. It divides into the thirds that pruning takes.
+EPOCHS = 9
 
 
-def stepping_of(strategy: SupervisedTemplate) -> Stepping:
+def step_options(strategy: SupervisedTemplate) -> StepOptions:
     """How a strategy computes a step, whether or not it is one of ours."""
-    return getattr(strategy, "_stepping", None) or Stepping(strategy.device)
+    return getattr(strategy, "_step_options", None) or StepOptions(strategy.device)
 
 
-class WholeBatches(SupervisedTemplate):
-    """Slices batches out of this package's streams; other data loads as usual.
+def option_problems(options: Mapping[str, Any]) -> list[Problem]:
+    """Check those of a loop's options that were given."""
+    counts = "train_epochs", "train_mb_size", "eval_mb_size", "accumulate"
+    given = {name: options[name] for name in counts if name in options}
+    if given.get("eval_mb_size") is None:  # Avalanche then takes train_mb_size.
+        given.pop("eval_mb_size", None)
+    found = [problem for pair in given.items() for problem in check_count(*pair)]
+    if (precision := options.get("precision", "fp32")) not in PRECISIONS:
+        reason = f"{precision!r} is unknown"
+        found.append(Problem("precision", reason, "give fp32, bf16 or fp16"))
+    return found
+
+
+class _StrategyStep(TrainingStep):
+    """A step that calls the strategy's plugins, and its methods that users override."""
+
+    def __init__(self, strategy: BaseLoop):
+        options = strategy._step_options
+        # Only the precision that we were given is ours to scale.
+        super().__init__(
+            strategy.optimizer, options.scaler(options.precision == "fp16")
+        )
+        self.strategy = strategy
+        self.arguments: dict[str, Any] = {}
+
+    def begin(self, batch: Any) -> bool:
+        strategy = self.strategy
+        if strategy._stop_training:
+            return False
+        strategy.mbatch = batch
+        strategy._unpack_minibatch()
+        strategy._before_training_iteration(**self.arguments)
+        self.optimizer = strategy.optimizer  # A plugin may have replaced it.
+        return True
+
+    def forward(self, batch: Any) -> StepResult:
+        strategy = self.strategy
+        strategy.loss = strategy._make_empty_loss()
+        # A user's autocast around all of training would go on using stale weights.
+        torch.clear_autocast_cache()
+        strategy._before_forward(**self.arguments)
+        strategy.mb_output = strategy.forward()
+        strategy._after_forward(**self.arguments)
+        strategy.loss += strategy.criterion()
+        return StepResult(strategy.mb_y, strategy.mb_output, strategy.loss)
+
+    def backward(self, result: StepResult) -> None:
+        self.strategy._before_backward(**self.arguments)
+        self.strategy.backward()
+        self.strategy._after_backward(**self.arguments)
+
+    def update(self, result: StepResult) -> None:
+        self.strategy._before_update(**self.arguments)
+        self.strategy.optimizer_step()
+        self.strategy._after_update(**self.arguments)
+
+    def end(self) -> None:
+        self.strategy._after_training_iteration(**self.arguments)
+
+
+class BaseLoop(SupervisedTemplate):
+    """Avalanche's loop with our defaults, loaders and options for a step.
 
     Inputs may be tuples or dicts, and ``train`` and ``eval`` take the arguments of a
     ``DataLoader``, such as ``collate_fn`` and ``sampler``.
@@ -40,21 +107,47 @@ class WholeBatches(SupervisedTemplate):
     :param channels_last: Train on images in that memory format.
     """
 
+    def __init_subclass__(cls, **kwargs: Any):
+        super().__init_subclass__(**kwargs)
+        inherit_arguments(
+            cls, next(c for c in cls.__mro__[1:] if issubclass(c, BaseLoop))
+        )
+
     def __init__(
         self,
         *,
+        model: nn.Module,
+        optimizer: Optimizer,
+        criterion: Any = None,
+        train_mb_size: int = 64,
+        train_epochs: int = EPOCHS,
+        eval_mb_size: int | None = 256,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[Any] | None = None,
+        evaluator: Any = default_evaluator,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
         precision: Precision = "fp32",
         accumulate: int = 1,
         channels_last: bool = False,
         **kwargs: Any,
     ):
-        problems = check_count("accumulate", accumulate)
-        if precision not in PRECISIONS:
-            reason = f"{precision!r} is unknown"
-            problems.append(Problem("precision", reason, "give fp32, bf16 or fp16"))
-        raise_any(problems)
-        super().__init__(**kwargs)
-        if kwargs.get("evaluator", ...) is None:
+        raise_any(option_problems({"precision": precision, "accumulate": accumulate}))
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=criterion,
+            device=device,
+            plugins=plugins,
+            evaluator=evaluator,
+            eval_every=eval_every,
+            peval_mode=peval_mode,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            **kwargs,
+        )
+        if evaluator is None:
             # Avalanche's stand-in would copy the experience in every callback.
             self.plugins.remove(self.evaluator)
         at_risk = channels_last and self.device.type == "cpu"
@@ -64,12 +157,11 @@ class WholeBatches(SupervisedTemplate):
                 "(a strided 1x1 convolution of under 16 channels) corrupts memory.",
                 stacklevel=2,
             )
-        sums = getattr(kwargs.get("criterion"), "reduction", None) == "sum"
-        self._stepping = Stepping(
+        sums = getattr(criterion, "reduction", None) == "sum"
+        self._step_options = StepOptions(
             self.device, precision, channels_last and not unsafe, accumulate, sums
         )
         self._train_loader: Any = None  # To tell if a plugin replaces it.
-        self._share, self._completes_step = 1.0, True
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> Any:
         raise_any(loaders.argument_problems(kwargs))
@@ -80,8 +172,7 @@ class WholeBatches(SupervisedTemplate):
         return super().eval(exp_list, **kwargs)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        # Only the precision that we were given is ours to scale.
-        self._scaler = self._stepping.scaler(self._stepping.precision == "fp16")
+        self._step = _StrategyStep(self)
         super()._before_training_exp(**kwargs)
 
     def _to_device(self) -> None:
@@ -90,68 +181,29 @@ class WholeBatches(SupervisedTemplate):
     def _unpack_minibatch(self) -> None:
         self._to_device()
         if self.is_training:
-            self.mbatch[0] = self._stepping.laid_out(self.mbatch[0])
-
-    def _before_forward(self, **kwargs: Any) -> None:
-        # A user's autocast around all of training would go on using stale weights.
-        torch.clear_autocast_cache()
-        super()._before_forward(**kwargs)
+            self.mbatch[0] = self._step_options.laid_out(self.mbatch[0])
 
     def _logits(self) -> Tensor:
         return super().forward()
 
     def forward(self) -> Tensor:
         return (
-            self._stepping.forward(self._logits) if self.is_training else self._logits()
+            self._step_options.forward(self._logits)
+            if self.is_training
+            else self._logits()
         )
 
     def backward(self) -> None:
-        loss = self.loss if self._share == 1 else self.loss * self._share
-        self._scaler.scale(loss).backward(retain_graph=self.retain_graph)
-        if self._completes_step:  # Plugins that clip gradients see the true ones.
-            self._scaler.unscale_(self.optimizer)
+        self._step.propagate(self.loss, self.retain_graph)
 
     def optimizer_step(self) -> None:
-        parameters = (
-            p for group in self.optimizer.param_groups for p in group["params"]
-        )
-        if not self._scaler.is_enabled():
-            self.optimizer.step()
-        elif any(parameter.grad is not None for parameter in parameters):
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
-        else:  # A batch of replayed rows alone, which the scaler would refuse.
-            self._scaler.update(self._scaler.get_scale())
+        self._step.step_optimizer()
 
     def training_epoch(self, **kwargs: Any) -> None:
-        if self._stepping.accumulate == 1:
-            super().training_epoch(**kwargs)
-            return
-        for group in self._stepping.grouped(self.dataloader):
-            for place, (self.mbatch, self._share) in enumerate(group):
-                if self._stop_training:
-                    return
-                self._completes_step = place == len(group) - 1
-                self._iteration(place == 0, kwargs)
-
-    def _iteration(self, first: bool, kwargs: dict[str, Any]) -> None:
-        self._unpack_minibatch()
-        self._before_training_iteration(**kwargs)
-        if first:
-            self.optimizer.zero_grad()
-        self.loss = self._make_empty_loss()
-        self._before_forward(**kwargs)
-        self.mb_output = self.forward()
-        self._after_forward(**kwargs)
-        self.loss += self.criterion()
-        self._before_backward(**kwargs)
-        self.backward()
-        self._after_backward(**kwargs)
-        if self._completes_step:
-            self._before_update(**kwargs)
-            self.optimizer_step()
-            self._after_update(**kwargs)
-        self._after_training_iteration(**kwargs)
+        self._step.arguments = kwargs
+        for group in self._step_options.grouped(self.dataloader):
+            if self._step(group) is None:
+                break
 
     def _loader(self, size: int, options: dict[str, Any]) -> Any:
         """A loader of ``adapted_dataset``, or ``None`` to leave it to Avalanche.
@@ -161,8 +213,9 @@ class WholeBatches(SupervisedTemplate):
         """
         options = {"pin_memory": self.device.type == "cuda", **options}
         labelled = hasattr(self.experience, "task_labels")
-        if labelled and not options.keys() & loaders.IGNORED_BY_AVALANCHE:
-            return batch_loader(self.adapted_dataset, batch_size=size, **options)
+        balanced = labelled and not options.keys() & loaders.IGNORED_BY_AVALANCHE
+        if balanced and not can_slice(self.adapted_dataset):
+            return None
         return loaders.make_loader(self.adapted_dataset, size, options)
 
     def make_train_dataloader(self, **kwargs: Any) -> None:

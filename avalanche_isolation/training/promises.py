@@ -129,12 +129,12 @@ class _Runs:
         tensors = len(data) - 8 - int.from_bytes(data[:8], "little")
         counted = usage.stored_bytes + usage.router_bytes
         _require(tensors == counted, "The reported size must count all that is stored")
-        own = {"router": model.dispatcher.router, "objective": model.objective}
+        own = {"router": model.predictor.router, "objective": model.objective}
         loaded = IsolatedModel.load(
             path, self.network().to(self.reference.device), **own
         )
         self.require_same(loaded, tasks, "A saved model must come back whole")
-        extra = model.dispatcher.store.layout.calling.arguments
+        extra = model.predictor.store.layout.calling.arguments
         for index in tasks:
             with torch.no_grad():
                 output = batches.call(

@@ -7,7 +7,7 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 
-from avalanche_isolation.training.loop import stepping_of
+from avalanche_isolation.training.loop import step_options
 
 
 class LinearDecayPlugin(SupervisedPlugin):
@@ -19,7 +19,7 @@ class LinearDecayPlugin(SupervisedPlugin):
     """
 
     def before_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        clock, stepping = strategy.clock, stepping_of(strategy)
+        clock, stepping = strategy.clock, step_options(strategy)
         step = clock.train_epoch_iterations // stepping.accumulate
         within = step / stepping.steps(len(strategy.dataloader))
         left = 1 - (clock.train_exp_epochs + within) / strategy.train_epochs

@@ -37,12 +37,12 @@ def predicting(data_root: str, repeats: int = 31) -> Ratios:
 
 def _with_copies(model: Any, count: int) -> Any:
     """Repeat the last task under new labels: the time does not depend on its values."""
-    store = model.dispatcher.store
+    store = model.engine.store
     last = store.subnetworks[store.next_id - 1]
     for label in range(store.next_id, count):
         masks = {name: bits.clone() for name, bits in last.masks.items()}
         store = store.added(replace(last, label=label, masks=masks), store.ledger)
-    model.dispatcher.store = store
+    model.engine.commit(store)
     return model
 
 

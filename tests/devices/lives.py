@@ -166,7 +166,7 @@ class Life:
 def isolated_life(method, device, folder, draws=False, **options):
     life = Life(method, device, folder, **options)
     # AdaptCL and PackNet* answer with one network, which each task changes.
-    exact = not life.model.dispatcher.store.sharing.one_view
+    exact = life.model.predictor.store.sharing.exact
     if exact:
         same(life.final, life.learned)
     life.check_metrics()
@@ -292,7 +292,7 @@ def without_free_weights(device, folder):
 def beyond_the_cache(device, folder):
     life = Life(GRAPAPlus, device, folder, data=stream(classes=[(0, 1)] * 3))
     with mock.patch.object(cache, "CACHE_BYTES", 0):
-        life.model.dispatcher.free_memory()
+        life.model.engine.commit(life.model.engine.store)
         for _ in range(2):  # The second round finds another task in the spare tensors.
             same(life.answers(life.model), life.learned)
         life.check_mixed_batch()

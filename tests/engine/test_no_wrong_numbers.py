@@ -26,7 +26,7 @@ from avalanche_isolation.allocation import FixedRate
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.models import ResNet18, networks
 from avalanche_isolation.routing import InputStatistics
-from avalanche_isolation.training.isolation.criterion import MISSED
+from avalanche_isolation.training.isolation.forward import MISSED
 from tests import helpers as h
 
 
@@ -57,7 +57,7 @@ def test_a_route_that_is_nan_takes_no_sample():
     benchmark = h.two_tasks(count=32)
     # Only a file of version 1 can hold one, and those have this router.
     model = h.trained(benchmark, h.mlp(), router=InputStatistics()).model
-    model.dispatcher.store.subnetworks[1].route["blocks"][0]["mean"].fill_(float("nan"))
+    model.predictor.store.subnetworks[1].route["blocks"][0]["mean"].fill_(float("nan"))
     assert (model.route(h.tensors(benchmark.test_stream[0])[0]) == 0).all()
 
 

@@ -155,9 +155,7 @@ def test_a_run_is_saved_in_the_middle_of_a_task_without_samples(method, tmp_path
         torch.manual_seed(0)
         each.train(stream[17:])
     if method is not Graft:  # It measures the sizes of its gradients afresh.
-        one, other = (
-            s.model.dispatcher.answering.run(1, x) for s in (strategy, resumed)
-        )
+        one, other = (s.model.predictor.run(1, x) for s in (strategy, resumed))
         assert torch.equal(one, other)
     resumed.finish()
     assert min(score(resumed.model, pair) for pair in three()[:2]) > 0.9

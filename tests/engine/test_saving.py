@@ -24,8 +24,8 @@ from avalanche_isolation import (
     RoutedAdaptCL,
 )
 from avalanche_isolation.benchmarks import named_benchmark
+from avalanche_isolation.engine.state import read_usage
 from avalanche_isolation.subnets.io import files
-from avalanche_isolation.subnets.io.snapshot import read_usage
 from avalanche_isolation.training import WSN, GrowBrain
 from tests import helpers as h
 from tests.engine.samples import make

@@ -16,12 +16,11 @@ from PIL import Image
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import prepare
-from avalanche_isolation.engine import state
-from avalanche_isolation.learner.answering import Answerer
 from avalanche_isolation.learner.bases import Origin
 from avalanche_isolation.learner.folder import ModelFolder
 from avalanche_isolation.learner.stores import Stored
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.subnets.store.copies import head_alone
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
 
@@ -35,10 +34,10 @@ def test_the_answers_are_those_of_an_isolated_model(rich):
     manifest = ModelFolder(rich.folder).manifest()
     origin = Origin.of(rich.folder, manifest, False)
     tasks = Stored.read(rich.folder, manifest, manifest.tasks).on(origin.build())
-    heads = [Answerer(tasks).head_alone(place) is not None for place in range(4)]
+    heads = [head_alone(tasks.predictor.store, i) is not None for i in range(4)]
     assert heads == [True, False, True, True]  # So both ways to an answer are tried.
     model = IsolatedModel(origin.build()).eval()
-    state.adopt(model.dispatcher, (tasks.store, tasks.router, model.objective))
+    model.engine.adopt(tasks.predictor)
     found = h.answers(rich.folder, rich.inputs)
     x = prepare([p.input for p in found], manifest.preprocessing)
     with torch.no_grad():

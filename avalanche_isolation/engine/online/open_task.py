@@ -13,22 +13,30 @@ from torch import Tensor
 
 from avalanche_isolation._errors import raise_any
 from avalanche_isolation.engine import routes
-from avalanche_isolation.engine.model import Finished
+from avalanche_isolation.engine.checks import width_problems
+from avalanche_isolation.engine.fitting import TaskStep
 from avalanche_isolation.engine.online.detector import common_classes
-from avalanche_isolation.engine.online.window import Batch, Window
+from avalanche_isolation.engine.online.window import Window
+from avalanche_isolation.engine.predictor import Predictor
+from avalanche_isolation.engine.step import StepResult
 from avalanche_isolation.engine.trainer import TaskTrainer
 from avalanche_isolation.routing.base import Route
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.active import preflight, resuming
+from avalanche_isolation.subnets.active import resuming
+from avalanche_isolation.subnets.active.setup import Batch
 from avalanche_isolation.subnets.precision import all_finite
 from avalanche_isolation.subnets.randomness import seeded
 
 #: Policies plan as if a task had this many samples.
 NOMINAL_SAMPLES = 2500
 
-_PRUNED_AT, _LAST_PROGRESS = 0.8, 0.9
+_PRUNED_AT = 0.8  # The progress at which gradual pruning has reached its size.
+_LAST_PROGRESS = 0.9  # Below 1, at which gates would settle.
+# A task ends with epochs on its window that add up to about so many samples.
 _CLOSING_SAMPLES, _MOST_CLOSING_EPOCHS = 1024, 5
-_PLAIN_BATCH = 64
+_STALE = 1 / 4  # The route is fitted again once its samples have grown by this share.
+#: The size of the batches on which nothing is trained.
+PLAIN_BATCH = 64
 
 
 def progress(samples: float) -> float:
@@ -41,6 +49,25 @@ def progress(samples: float) -> float:
     if share <= _PRUNED_AT:
         return share
     return _LAST_PROGRESS - (_LAST_PROGRESS - _PRUNED_AT) * _PRUNED_AT / share
+
+
+class _CatchUpStep(TaskStep):
+    """A step that the task's gates take part in, as they do in the strategy's loop."""
+
+    def __init__(self, open_task: OpenTask):
+        setup, options = open_task.setup, open_task.trainer.fitter.options
+        super().__init__(open_task.task, setup, options, setup.optimizer)
+        self.open_task = open_task
+
+    @torch.enable_grad()
+    def backward(self, result: StepResult) -> None:
+        self.propagate(self.open_task.trainer.with_penalties(result.loss))
+
+    def update(self, result: StepResult) -> None:
+        y, output, loss = result
+        score = partial(self.setup.objective.score, batches.main_output(output), y)
+        self.open_task.step(len(y), loss, score)
+        super().update(result)
 
 
 class OpenTask:
@@ -59,7 +86,7 @@ class OpenTask:
         self.trained = 0
         self._route: Route | None = None
         self._route_samples = self._since_route = 0
-        self._preview: Finished | None = None
+        self._preview: Predictor | None = None
 
     def outputs_in(self, y: Tensor) -> list[int]:
         """The head's outputs that each sample needs, or that the batch needs."""
@@ -79,7 +106,7 @@ class OpenTask:
 
     def _set_classes(self) -> None:
         classes = sorted(+self.counts)
-        raise_any(preflight.width_problems(self.task.store.layout.head, classes))
+        raise_any(width_problems(self.task.store.layout.head, classes))
         optimizers = [self.setup.optimizer, *(g.optimizer for g in self.task.gates)]
         self.task.set_classes(classes, [o for o in optimizers if o is not None])
 
@@ -92,24 +119,13 @@ class OpenTask:
             progress(self.trained / self.setup.epochs), rates, loss, score
         )
 
-    @torch.enable_grad()
     def catch_up(self, missed: Window) -> None:
         """Train on samples that waited while their task was in doubt."""
-        setup, scaler = self.setup, self.setup.stepping.scaler()
+        step = _CatchUpStep(self)
         self.task.module.train()
-        for x, y in (b for _ in range(setup.epochs) for b in missed.batches(self.size)):
-            setup.optimizer.zero_grad()
-            output = setup.stepping.forward(
-                partial(self.task, setup.stepping.laid_out(x))
-            )
-            loss = setup.objective.loss(setup.criterion, output, y, self.task.classes)
-            scaler.scale(self.trainer.with_penalties(loss)).backward()
-            scaler.unscale_(setup.optimizer)
-            main = batches.main_output(output)
-            self.step(len(y), loss, partial(setup.objective.score, main, y))
-            scaler.step(setup.optimizer)
-            scaler.update()
-            setup.record.extra_steps += 1
+        for _ in range(self.setup.epochs):
+            for batch in missed.batches(self.size):
+                step([(batch, 1.0)])
 
     def is_finite(self) -> bool:
         """Whether no weight or gradient has become NaN or infinite."""
@@ -121,9 +137,7 @@ class OpenTask:
     def error_on(self, samples: Window, most: int | None = None) -> float:
         """1 minus the task's score on samples, or on about ``most`` of them."""
         meter = self.setup.objective.meter()
-        for x, y in islice(
-            samples.batches(_PLAIN_BATCH), most and most // _PLAIN_BATCH
-        ):
+        for x, y in islice(samples.batches(PLAIN_BATCH), most and most // PLAIN_BATCH):
             meter.update(self.task.evaluate(x), y)
         return 1 - meter.compute()
 
@@ -135,7 +149,7 @@ class OpenTask:
             c for part in listed if part is not None for c in part.tolist()
         )
         common = torch.tensor(sorted(common_classes(counts)), device=self.window.device)
-        for x, y in self.window.batches(_PLAIN_BATCH):
+        for x, y in self.window.batches(PLAIN_BATCH):
             if (classes := objective.classes(y)) is None:
                 yield x, y
             elif (rows := torch.isin(classes, common)).any():
@@ -143,8 +157,8 @@ class OpenTask:
 
     def route(self, fresh: bool = False) -> Route | None:
         """The task's route as of late. After a restore it may be the saved one."""
-        router, held = self.trainer.dispatcher.router, len(self.window)
-        stale = fresh or self._since_route > self._route_samples / 4
+        router, held = self.trainer.engine.finished.router, len(self.window)
+        stale = fresh or self._since_route > _STALE * self._route_samples
         if router is not None and stale and held and 2 * held >= self._route_samples:
             with seeded(*self.task.store.next_seed, "route"):
                 self._route = routes.fit_route(
@@ -156,12 +170,12 @@ class OpenTask:
     def _class_names(self) -> dict[int, str] | None:
         return {c: self.names[c] for c in self.task.classes if c in self.names} or None
 
-    def preview(self) -> Finished:
+    def preview(self) -> Predictor:
         """The finished tasks, with a copy of this one as it stands."""
         if self._preview is None:
             with torch.inference_mode(False):
                 store = self.task.preview(route=self.route())
-            self._preview = Finished(store)
+            self._preview = self.trainer.engine.finished.with_store(store)
         return self._preview
 
     def close(self, foreign: int = 0) -> None:
@@ -175,7 +189,7 @@ class OpenTask:
         if +self.counts and set(+self.counts) != set(self.task.classes):
             self._set_classes()
         trainer.end_epoch(torch.zeros((), device=window.device))
-        steps = max(self.setup.stepping.steps(-(-len(window) // self.size)), 1)
+        steps = max(trainer.fitter.options.steps(-(-len(window) // self.size)), 1)
         trainer.prune(self.setup.train, steps, self.setup.plain)
         if trainer.retrains and 2 * len(window) >= max(self._route_samples, 1):
             trainer.retrain(

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from avalanche_isolation.engine.model import Dispatcher, Finished
 from avalanche_isolation.engine.online.window import Window
+from avalanche_isolation.engine.predictor import Predictor
 from avalanche_isolation.routing import ClassStatistics
-from avalanche_isolation.routing.base import features_of
 from avalanche_isolation.subnets import batches
 
 _FAMILIAR = 0.4  # Five in six of a task's own samples are more familiar than this.
-_ENOUGH = 0.5
-_WORSE = 0.25  # A task that scores so much below its habit has met new labels.
+_ENOUGH = 0.5  # The share of familiar samples at which a finished task has returned.
+_WORSE = 0.25  # A task that scores so much below its usual score has met new labels.
 
 
 class Recognition(NamedTuple):
@@ -27,24 +26,23 @@ class Recognition(NamedTuple):
 
 @torch.no_grad()
 def recognise(
-    dispatcher: Dispatcher,
-    finished: Finished,
+    predictor: Predictor,
     label: int,
     samples: Window,
     scores: Mapping[int, float],
 ) -> Recognition:
-    """Look for samples among the tasks of their label that ``finished`` has.
+    """Look for samples among the tasks of their label that ``predictor`` has.
 
     :param scores: The score that each subnetwork had on its own samples, if known.
     """
-    objective = dispatcher.objective
-    among = finished.labels.get(label, [])
-    if not among or not isinstance(dispatcher.router, ClassStatistics):
+    objective = predictor.objective
+    among = predictor.among(label)
+    if not among or not isinstance(predictor.router, ClassStatistics):
         return Recognition(0.0, None)
     taken = []
     for x, y in samples.batches(len(samples)):
-        reader, _ = dispatcher.reader(x, among, finished)
-        familiarity = reader.familiarity(features_of(reader.features, x)).cpu()
+        reader, _ = predictor.reader_for(x, among)
+        familiarity = predictor.familiarity(x, among).cpu()
         if (classes := objective.classes(y)) is not None and reader.classes:
             has = [
                 torch.isin(classes.cpu(), torch.tensor(own)) for own in reader.classes
@@ -58,9 +56,9 @@ def recognise(
     place, meter = int(known.mode().values), objective.meter()
     for x, y, places in taken:
         if (rows := (places == place).to(y.device)).any():
-            output = finished.run(among[place], batches.select(x, rows))
+            output = predictor.run(among[place], batches.select(x, rows))
             meter.update(batches.main_output(output), y[rows])
-    chance = objective.chance(len(finished.store.get(among[place]).classes))
+    chance = objective.chance(len(predictor.store.get(among[place]).classes))
     usual = scores.get(among[place], (1 + chance) / 2)
     # A task that scores little better than chance must not accept any answers.
     same = meter.compute() >= max(usual - _WORSE, (usual + chance) / 2)

@@ -7,15 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.active.setup import Batch
 
 #: A window holds about so many samples, or fewer if they take more than so many bytes.
 SAMPLES, BYTES = 1024, 256 * 2**20
-
-Batch = tuple[Inputs, Tensor]
 
 
 def _joined(parts: list[Batch]) -> Batch:

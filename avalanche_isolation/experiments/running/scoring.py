@@ -87,7 +87,7 @@ class Scorer(SupervisedPlugin):
             if route:
                 routes.update(strategy.model.route(strategy.mb_x).tolist())
             if tell_task:
-                output = strategy.model.dispatcher.finished.run(column, strategy.mb_x)
+                output = strategy.model.predictor.run(column, strategy.mb_x)
                 told.add(batches.main_output(output), strategy.mb_y)
 
         for column in columns:

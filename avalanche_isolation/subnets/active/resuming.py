@@ -39,7 +39,7 @@ def _gate_state(gate: Gate) -> dict[str, Any]:
 def task_state(task: ActiveTask, optimizer: Optimizer) -> dict[str, Any]:
     """What has changed since the task and its gates were started."""
     store, tensors = task.store, named_tensors(task.module)
-    layers = {} if store.sharing.base else task.layers
+    layers = store.sharing.trainable(task.layers)
     parameters = task.module.named_parameters()
     return {
         "tensors": {name: tensors[name] for name in (*store.layout.private, *layers)},

@@ -29,7 +29,8 @@ from avalanche_isolation.subnets.modules import (
 )
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.store.copies import private_state
-from avalanche_isolation.subnets.store.tasks import Subnetwork, TaskStore, compact
+from avalanche_isolation.subnets.store.subnetwork import Subnetwork
+from avalanche_isolation.subnets.store.tasks import TaskStore
 from avalanche_isolation.subnets.weights import compose, pack_bits
 
 # A sparse layer's outputs vary far less than a norm's running statistics assume at the
@@ -56,7 +57,7 @@ class ActiveTask:
         self.index = store.next_id
         self.label = label
         self.own_classes = tuple(sorted(classes))
-        older = store.subnetworks.values() if store.sharing.head else ()
+        older = store.subnetworks.values() if store.sharing.shared_head else ()
         self.classes = tuple(sorted({*classes, *(c for s in older for c in s.classes)}))
         self.gates: Any = nn.ModuleList()
         self._places = slots(module)
@@ -77,17 +78,9 @@ class ActiveTask:
     def _reset(self) -> None:
         store, head = self.store, self.store.layout.head
         state = {**store.ledger.values, **store.initial}
-        # Under one view, norms and biases stay as the first task left them.
-        self._fixed: dict[str, Tensor] = {}
-        if store.sharing.one_view and store.subnetworks:
-            self._fixed = {
-                name: tensor.clone()
-                for name, tensor in private_state(store, min(store.subnetworks)).items()
-                if store.sharing.head or not head.holds(name)
-            }
-        elif store.sharing.norms:
-            names = (name for name in store.layout.private if not head.holds(name))
-            self._fixed = {name: store.initial[name].clone() for name in names}
+        fixed = store.sharing.fixed(store.layout, first=not store.subnetworks)
+        first = private_state(store, min(store.subnetworks, default=None))
+        self._fixed = {name: first[name].clone() for name in fixed}
         width = head.width_for(self.classes)
         with seeded(*store.next_seed, "head"):
             head.resize(self.module, width, store.initial)
@@ -188,7 +181,8 @@ class ActiveTask:
         if self._absent is None:
             return output
         logits = batches.main_output(output)
-        absent = self._absent.view(-1, *[1] * (logits.dim() - 2))
+        later = logits.dim() - 1 - layout.calling.axis % logits.dim()
+        absent = self._absent.view(-1, *[1] * later)
         return batches.with_main_output(output, logits.masked_fill(absent, ABSENT))
 
     @torch.no_grad()
@@ -242,7 +236,7 @@ class ActiveTask:
                 head.holds(name) or not torch.equal(tensors[name], store.initial[name])
             ):
                 state[name] = head.stored(name, tensors[name], self.classes)
-        return {name: compact(t, store.sharing) for name, t in state.items()}
+        return {name: store.sharing.compact(t) for name, t in state.items()}
 
     @torch.no_grad()
     def finished(
@@ -253,7 +247,7 @@ class ActiveTask:
         :param extras: Further fields of the :class:`Subnetwork`.
         """
         layers = {n: layer for n, layer in self.layers.items() if not layer.private}
-        owning = {} if self.store.sharing.base else layers
+        owning = self.store.sharing.trainable(layers)
         seen = {name: layer.keep | layer.reuse for name, layer in layers.items()}
         subnetwork = Subnetwork(
             label=self.label,
@@ -271,4 +265,9 @@ class ActiveTask:
             self.index,
         )
         store = self.store.added(subnetwork, ledger)
-        return replace(store, preprocessing=preprocessing or store.preprocessing)
+        # Older tasks must get their inputs as before. Only the bit depths add up.
+        depths = {k: v for k, v in (preprocessing or {}).items() if k == "bit_depths"}
+        first = store.preprocessing
+        return replace(
+            store, preprocessing={**first, **depths} if first else preprocessing
+        )

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.subnets.active import fitting
-from avalanche_isolation.subnets.active.fitting import TrainingSetup
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import kept_counts
+from avalanche_isolation.subnets.active.setup import TrainingSetup, optimizer_like
 from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Inputs, main_input, tensors_in
 from avalanche_isolation.subnets.modules import eval_mode_backward
@@ -84,7 +83,7 @@ class Trial:
     @property
     def lr(self) -> float:
         """The present learning rate of the user's first parameter group."""
-        return float(self._setup.rates[0])
+        return float(self._setup.learning_rates[0])
 
     @property
     def room(self) -> int:
@@ -161,7 +160,7 @@ class Trial:
             shared weight, frozen or free.
         """
         task, setup = self._own(), self._setup
-        fitting.fit(task, setup, setup.optimizer_for(task), epochs, watch=watch)
+        setup.fitter.fit(task, setup, setup.optimizer_for(task), epochs, watch)
 
     def batches(self) -> Iterator[tuple[Inputs, Tensor]]:
         """One shuffled epoch of inputs and targets."""
@@ -177,16 +176,11 @@ class Trial:
 
         :param training: Whether dropout and norms are in training mode.
         """
-        task, scaler, count = self._own(), self._setup.stepping.scaler(), 0
-        sums: dict[str, Tensor] = {}
+        task, setup = self._own(), self._setup
         task.module.train(training)
         with nullcontext() if training else eval_mode_backward(task.module):
-            for batch in self.batches() if batches is None else batches:
-                fitting.backward(task, self._setup, batch, scaler, sums)
-                task.module.zero_grad()
-                count += 1
-        task.gates.zero_grad()
-        return fitting.means(sums, count)
+            batches = self.batches() if batches is None else batches
+            return setup.fitter.gradients(task, setup, batches)
 
     @torch.no_grad()
     def _outputs(
@@ -237,7 +231,8 @@ class Trial:
             for _, output, y in self._outputs()
         ]
         total = sum(count for count, _ in rows)
-        weights = [1 if self._setup.stepping.sums else n / total for n, _ in rows]
+        sums = getattr(self._setup.criterion, "reduction", None) == "sum"
+        weights = [1 if sums else n / total for n, _ in rows]
         return [
             sum(
                 weight * row[place]
@@ -276,7 +271,7 @@ class Trial:
     def make_optimizer(self, parameters: Iterable[Tensor]) -> Optimizer:
         """An optimizer like the user's first group, without weight decay."""
         user, own = self._setup.optimizer, [list(parameters)]
-        return fitting.optimizer_like(user, own, weight_decay=0.0)
+        return optimizer_like(user, own, weight_decay=0.0)
 
 
 def _rows(parts: tuple[Tensor, ...]) -> Tensor:

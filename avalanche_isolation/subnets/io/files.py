@@ -11,6 +11,9 @@ A baseline's tree has ``baseline`` instead.
 ``model`` holds the shared weights and the initial private tensors. For each subnetwork
 it holds a mask of one bit for each weight, its task weights, its private tensors and
 its route. A weight's owner is the first subnetwork whose mask includes it.
+
+Tensors of a transformers model have the names that they have in its checkpoints, which
+stay the same from release to release. ``library`` says which release wrote the file.
 """
 
 from __future__ import annotations
@@ -32,7 +35,7 @@ from avalanche_isolation._files import atomic_path, user_path
 from avalanche_isolation.subnets.io.migrations import upgrade
 
 FORMAT = "avalanche_isolation"
-VERSION = 2
+VERSION = 3
 
 _ANOTHER_COPY = "use another copy of the file, or save it again"
 

@@ -10,7 +10,17 @@ from avalanche_isolation.subnets.records import TaskRecord
 
 def upgrade(tree: dict[str, Any], version: int) -> dict[str, Any]:
     """Change a tree of ``version`` into one of the present version."""
-    return _from_version_1(tree) if version == 1 else tree
+    for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
+        tree = migrate(tree)
+    return tree
+
+
+def _from_version_2(tree: dict[str, Any]) -> dict[str, Any]:
+    """Its outputs lay on axis 1. The tensors' names are left to ``names.py``."""
+    layout = tree["model"]["layout"] if "model" in tree else tree
+    if "calling" in layout:
+        layout["calling"]["axis"] = 1
+    return tree
 
 
 def _from_version_1(tree: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +29,12 @@ def _from_version_1(tree: dict[str, Any]) -> dict[str, Any]:
     layout, tensors = model["layout"], model["ledger"] | model["initial"]
     path, axes = layout["head"], dict.fromkeys(layout.pop("resized"), 0)
     own = [t for name, t in tensors.items() if f".{name}".startswith(f".{path}.")]
-    layout["calling"] = {"arguments": layout.pop("arguments")}
+    layout["calling"] = {
+        "arguments": layout.pop("arguments"),
+        "inputs": (),
+        "output": None,
+        "by_attribute": False,
+    }
     layout["head"] = {
         "paths": (path,),
         # A head that is tied to another layer is stored under that layer's name.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_isolation._errors import IsolationError, refusal
+from avalanche_isolation._errors import IsolationError, Problem, refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.heads import pad_outputs, width_of
 
@@ -20,7 +20,7 @@ class Objective:
     """What tasks are trained for. A new one needs :meth:`criterion` and :meth:`score`.
 
     An ``output`` is the network's main output, with a row for each sample and the
-    head's outputs along dimension 1.
+    head's outputs along :attr:`axis`.
 
     The head keeps its width unless you override :meth:`outputs`. Override
     :meth:`targets` to check or convert targets, and :meth:`meter` if the score is not a
@@ -28,14 +28,30 @@ class Objective:
 
     :cvar metric: The name of the score, for tables.
     :cvar padding: What fills a mixed batch where a task has fewer outputs.
+    :cvar axis: Where the head's outputs lie in an output, such as -1 for tokens.
+    :cvar exclusive_classes: An output row holds the logits of one choice among classes.
+    :cvar per_pixel: There is a target for each pixel.
+    :cvar targets_are_class_ids: And not a number for each output.
+    :cvar outputs_are_values: They are estimates of the targets, and no logits.
     """
 
     metric = "score"
     padding = math.nan
+    axis = 1
+    exclusive_classes = per_pixel = targets_are_class_ids = outputs_are_values = False
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each sample has one class, which :meth:`classes` gives."""
+        return type(self).classes is not Objective.classes
 
     def criterion(self) -> Criterion:
         """The loss to use where the strategy is given no ``criterion``."""
         raise NotImplementedError
+
+    def criterion_problems(self, criterion: Any) -> list[Problem]:
+        """Why a user's criterion would disagree with the score, if it would."""
+        return []
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
         """How good a batch's answers are, from 0 to 1. Policies and studies read it."""
@@ -99,8 +115,10 @@ class Objective:
 
     def join(self, parts: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
         """Put the outputs of several tasks into one batch, each at its ``rows``."""
-        width = max(map(width_of, parts))
-        padded = torch.cat([pad_outputs(part, width, self.padding) for part in parts])
+        width = max(width_of(part, self.axis) for part in parts)
+        padded = torch.cat(
+            [pad_outputs(part, width, self.padding, self.axis) for part in parts]
+        )
         return padded[torch.cat(list(rows)).argsort()]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import Problem, refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.devices import constant
 from avalanche_isolation.subnets.heads import ABSENT, pad_outputs, width_of
@@ -63,6 +63,7 @@ class Classification(Tallied):
     """
 
     metric = "accuracy"
+    exclusive_classes = targets_are_class_ids = True
     padding = ABSENT
 
     def criterion(self) -> Criterion:
@@ -122,10 +123,19 @@ class Segmentation(Tallied):
 
     ignore_index: int = 255
     metric = "mIoU"
+    per_pixel = targets_are_class_ids = True
     padding = ABSENT
 
     def criterion(self) -> Criterion:
         return nn.CrossEntropyLoss(ignore_index=self.ignore_index)
+
+    def criterion_problems(self, criterion: Any) -> list[Problem]:
+        ignored = getattr(criterion, "ignore_index", None)
+        if ignored is None or ignored < 0 or ignored == self.ignore_index:
+            return []
+        reason = f"it ignores {ignored}, and the objective {self.ignore_index}"
+        remedy = f"give objective=Segmentation(ignore_index={ignored})"
+        return [Problem("criterion", reason, remedy)]
 
     def _counts(self, y: Tensor) -> Tensor:
         return (y != self.ignore_index) & (y >= 0)

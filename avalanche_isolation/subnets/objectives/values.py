@@ -47,6 +47,7 @@ class Regression(_PerOutput):
     """
 
     metric = "R²"
+    outputs_are_values = True
 
     def criterion(self) -> Criterion:
         return nn.MSELoss()

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from avalanche_isolation.subnets.batches import Calling
 from avalanche_isolation.subnets.heads import absent_mask
 from avalanche_isolation.subnets.modules import clone, running_norms
-from avalanche_isolation.subnets.store.ledger import FREE
 from avalanche_isolation.subnets.store.tasks import TaskStore
 from avalanche_isolation.subnets.weights import (
-    apply_bits,
-    compose,
     with_direction,
 )
 
@@ -26,21 +25,8 @@ def shared_weight(
 
     :param out: Memory that may be used for the result.
     """
-    subnetwork = store.subnetworks[index]
-    weight, owner = store.ledger.values[name], store.ledger.owners[name]
-    if store.sharing.one_view:
-        weight = weight * (owner != FREE)
-    elif name in subnetwork.private:
-        weight = subnetwork.private[name]
-    elif name in subnetwork.masks:
-        weight = apply_bits(weight, subnetwork.masks[name], out)
-    if name in subnetwork.changes:
-        changes = [change.unpack(weight) for change in subnetwork.changes[name]]
-        if store.sharing.base:
-            weight = compose(weight, changes)
-        else:  # Task weights act on the frozen part alone, as they did in training.
-            own = weight * ((owner == index) | (name in subnetwork.private))
-            weight = compose(weight - own, changes) + own
+    own = store.subnetworks[index]
+    weight = store.sharing.weight(store.ledger, name, index, own, out)
     return with_direction(name, weight)
 
 
@@ -56,7 +42,7 @@ def private_state(store: TaskStore, index: int | None) -> dict[str, Tensor]:
     state = {name: store.initial[name] for name in store.layout.private}
     if index is not None:
         own, head = store.subnetworks[index], store.layout.head
-        body = next(iter(store.subnetworks.values())) if store.sharing.one_view else own
+        body = store.sharing.norms_of(own, next(iter(store.subnetworks.values())))
         for name in state:
             source = own if name in own.private else body
             if name in source.private:
@@ -67,7 +53,7 @@ def private_state(store: TaskStore, index: int | None) -> dict[str, Tensor]:
 
 def answered_classes(store: TaskStore, index: int) -> tuple[int, ...]:
     """The head's outputs that count when a subnetwork answers."""
-    if store.sharing.head:
+    if store.sharing.shared_head:
         return tuple(sorted({c for s in store.subnetworks.values() for c in s.classes}))
     return store.subnetworks[index].classes
 
@@ -109,6 +95,30 @@ def build_copy(
             norm.track_running_stats = False
             norm.running_mean = norm.running_var = None
     return copy
+
+
+def export_subnetwork(store: TaskStore, index: int) -> nn.Module:
+    """A copy of the user's module that shares no tensor with the store."""
+    store.get(index)
+    with torch.no_grad():
+        return flattened(clone(build_copy(store, index, shared_weights(store, index))))
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def head_alone(store: TaskStore, index: int) -> nn.Module | None:
+    """A copy of a subnetwork's head, if all the rest of it is the unchanged base."""
+    own, head = store.subnetworks[index], store.layout.head
+    plain = store.sharing.independent and head.direct and len(head.paths) == 1
+    if not plain or own.changes or own.masks or {*own.private} != {*head.axes}:
+        return None
+    state, (path,) = private_state(store, index), head.paths
+    tensors = {name[len(path) + 1 :]: state[name].clone() for name in head.axes}
+    layer = clone(store.skeleton.get_submodule(path), tensors)
+    width, like = head.width_for(own.classes), next(layer.parameters())
+    if (absent := absent_mask(own.classes, width, like)) is not None:
+        replace(head, paths=("",)).silence(layer, absent, Calling())
+    return layer
 
 
 def flattened(module: nn.Module) -> nn.Module:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,13 +18,6 @@ FREE = -1
 BASE = -2
 #: Owners are 16-bit numbers.
 MAX_SUBNETWORKS = 32_767
-
-
-def unowned(like: Tensor, base: bool) -> Tensor:
-    """The owners of a tensor of which no subnetwork has a part."""
-    if base:  # They never change, so one number serves all entries.
-        return like.new_full((), BASE, dtype=torch.int16).expand_as(like)
-    return torch.full_like(like, FREE, dtype=torch.int16)
 
 
 @dataclass(frozen=True)
@@ -42,12 +35,14 @@ class Ledger:
     spreads: Mapping[str, float]
 
     @classmethod
-    def open(cls, tensors: Mapping[str, Tensor], base: bool = False) -> Ledger:
-        """Start a ledger in which everything is free, or everything is the base."""
+    def open(
+        cls, tensors: Mapping[str, Tensor], unowned: Callable[[Tensor], Tensor]
+    ) -> Ledger:
+        """Start a ledger with copies of ``tensors``, of which no task has a part."""
         values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
         return cls(
             values,
-            {name: unowned(value, base) for name, value in values.items()},
+            {name: unowned(value) for name, value in values.items()},
             {n: float(v.float().square().mean().sqrt()) for n, v in values.items()},
         )
 

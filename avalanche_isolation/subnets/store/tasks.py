@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,53 +18,9 @@ from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.layout import Layout
 from avalanche_isolation.subnets.modules import clone, named_tensors
 from avalanche_isolation.subnets.store.ledger import FREE, Ledger
-from avalanche_isolation.subnets.weights import Change, unpack_bits
-
-
-@dataclass(frozen=True)
-class Sharing:
-    """How much the tasks share beyond the ledger.
-
-    :param one_view: Every task sees all owned weights, with the first task's norms
-        and biases. Old outputs then change, as in AdaptCL and PackNet*.
-    :param head: The head is a shared layer like any other.
-    :param batch_statistics: Norms use each batch's statistics, in evaluation too.
-    :param base: No shared weight is ever trained. Every task sees them all, and has
-        only its own changes to them.
-    :param norms: Norms, biases and all else outside the head stay as they began.
-    """
-
-    one_view: bool = False
-    head: bool = False
-    batch_statistics: bool = False
-    base: bool = False
-    norms: bool = False
-
-
-@dataclass(frozen=True)
-class Subnetwork:
-    """What one training experience left.
-
-    :param classes: The head's outputs that it uses.
-    :param masks: The packed entries of the ledger that it sees, owned or reused. It
-        sees the whole of a layer that is not listed.
-    :param private: Its tensors outside the ledger, where they differ from the initial
-        ones.
-    :param changes: Its task weights, for the layers that have them.
-    :param owned: How many entries it owns in each layer.
-    :param reused: How many older entries it sees.
-    :param route: What the router stores of it, as plain data and tensors.
-    """
-
-    label: int
-    classes: tuple[int, ...]
-    masks: Mapping[str, Tensor]
-    private: Mapping[str, Tensor]
-    changes: Mapping[str, tuple[Change, ...]]
-    owned: Mapping[str, int]
-    reused: int
-    route: Mapping[str, Any] | None = None
-    class_names: Mapping[int, str] | None = None
+from avalanche_isolation.subnets.store.sharing import Sharing
+from avalanche_isolation.subnets.store.subnetwork import Subnetwork
+from avalanche_isolation.subnets.weights import unpack_bits
 
 
 @dataclass(frozen=True)
@@ -96,7 +53,9 @@ class TaskStore:
             layout,
             sharing,
             skeleton_of(module),
-            Ledger.open({name: tensors[name] for name in layout.shared}, sharing.base),
+            Ledger.open(
+                {name: tensors[name] for name in layout.shared}, sharing.unowned
+            ),
             {n: tensors[n].detach().clone() for n in layout.private + layout.frozen},
             seed,
         )
@@ -108,7 +67,7 @@ class TaskStore:
         On a frozen base its place in the stream is left out, so that the order of the
         tasks changes nothing.
         """
-        return self.seed, 0 if self.sharing.base else self.next_id
+        return self.seed, 0 if self.sharing.independent else self.next_id
 
     @property
     def used(self) -> int:
@@ -119,6 +78,14 @@ class TaskStore:
             for name in subnetwork.private.keys() & self.ledger.values.keys()
         )
         return self.ledger.owned + copies
+
+    @cached_property
+    def labels(self) -> dict[int, list[int]]:
+        """The ids of the subnetworks that have each task label."""
+        found: dict[int, list[int]] = {}
+        for index, subnetwork in self.subnetworks.items():
+            found.setdefault(subnetwork.label, []).append(index)
+        return found
 
     def get(self, index: int) -> Subnetwork:
         """The subnetwork with this id."""
@@ -151,7 +118,7 @@ class TaskStore:
     def without(self, index: int) -> TaskStore:
         """Drop a subnetwork, and free every entry that no other one sees."""
         self.get(index)
-        if self.sharing.one_view:
+        if not self.sharing.exact:
             raise refusal(
                 f"subnetwork {index}",
                 "this model answers every task with all of its weights",
@@ -159,7 +126,7 @@ class TaskStore:
             )
         others = {i: s for i, s in self.subnetworks.items() if i != index}
         unseen = {}
-        for name, owner in {} if self.sharing.base else self.ledger.owners.items():
+        for name, owner in self.sharing.trainable(self.ledger.owners).items():
             seen = torch.zeros((owner.numel() + 7) // 8, dtype=torch.uint8)
             for other in others.values():
                 seen |= other.masks.get(name, 0)
@@ -183,15 +150,6 @@ class TaskStore:
         }
         ledger = replace(self.ledger, values=values, owners=each(self.ledger.owners))
         return replace(self, ledger=ledger, initial=initial, subnetworks=subnetworks)
-
-
-def compact(tensor: Tensor, sharing: Sharing) -> Tensor:
-    """A copy of a private tensor; on a frozen base, in half precision if exact."""
-    tensor = tensor.detach()
-    exact = (
-        sharing.base and tensor.is_floating_point() and (tensor.half() == tensor).all()
-    )
-    return tensor.to(torch.float16 if exact else tensor.dtype, copy=True)
 
 
 def skeleton_of(module: nn.Module) -> nn.Module:

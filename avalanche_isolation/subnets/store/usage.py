@@ -10,7 +10,8 @@ from torch import Tensor
 
 from avalanche_isolation.subnets.batches import tensors_in
 from avalanche_isolation.subnets.store.ledger import BASE, FREE
-from avalanche_isolation.subnets.store.tasks import Subnetwork, TaskStore
+from avalanche_isolation.subnets.store.subnetwork import Subnetwork
+from avalanche_isolation.subnets.store.tasks import TaskStore
 from avalanche_isolation.subnets.weights import pack_bits, unpack_bits
 
 
@@ -158,6 +159,16 @@ def measure(store: TaskStore) -> Usage:
         layer_sizes=sizes,
         tasks=tasks,
     )
+
+
+def task_bytes(store: TaskStore) -> list[int]:
+    """The bytes that each subnetwork adds: owned weights, masks, tensors and route."""
+    sizes = []
+    for own in store.subnetworks.values():
+        tensors = [*_own_tensors(own), *tensors_in([own.masks, own.route])]
+        owned = sum(n * store.ledger.values[k].itemsize for k, n in own.owned.items())
+        sizes.append(owned + sum(tensor.nbytes for tensor in tensors))
+    return sizes
 
 
 def released(before: TaskStore, after: TaskStore, index: int) -> Released:

@@ -6,11 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import BasePlugin
 from avalanche.models.utils import is_multi_task_module
-from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.supervised import Naive
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -37,14 +35,12 @@ from avalanche_isolation.training.isolation.data import (
     position,
     prepared_targets,
 )
-from avalanche_isolation.training.isolation.signatures import (
-    LoopOptions,
-    inherit_arguments,
-)
-from avalanche_isolation.training.loop import Precision, WholeBatches
+from avalanche_isolation.training.loop import BaseLoop
 from avalanche_isolation.training.norms import NormCalibrationPlugin, SingleSamplePlugin
+from avalanche_isolation.training.signatures import (
+    LoopOptions,
+)
 
-EPOCHS = 9
 _BUILD_ALIKE = "build the strategy as it was built then"
 
 
@@ -57,7 +53,7 @@ class BaselineOptions(LoopOptions, total=False):
     plugins: Sequence[Any] | None
 
 
-class Baseline(WholeBatches, Naive):
+class Baseline(BaseLoop, Naive):
     """Avalanche's ``Naive``, loading and optimizing as the isolation methods do.
 
     :param model: A plain network.
@@ -67,9 +63,6 @@ class Baseline(WholeBatches, Naive):
         :class:`~avalanche_isolation.subnets.Objective`.
     :param criterion: The loss; by default the objective's, such as cross-entropy.
     :param plugins: They run before the method's own. The list is not changed.
-    :param precision: ``"bf16"`` or ``"fp16"`` trains under autocast.
-    :param accumulate: The number of batches whose gradients make one step.
-    :param channels_last: Train on images in that memory format.
     """
 
     _needs_whole_tasks = False
@@ -78,8 +71,6 @@ class Baseline(WholeBatches, Naive):
     def __init_subclass__(cls, stored_name: str | None = None, **kwargs: Any):
         super().__init_subclass__(**kwargs)
         cls._stored_name = stored_name or cls.__name__
-        parent = next(c for c in cls.__mro__[1:] if issubclass(c, Baseline))
-        inherit_arguments(cls, parent)
 
     def __init__(
         self,
@@ -88,17 +79,7 @@ class Baseline(WholeBatches, Naive):
         optimizer: Optimizer,
         objective: str | Objective | None = None,
         criterion: Any = None,
-        train_mb_size: int = 64,
-        train_epochs: int = EPOCHS,
-        eval_mb_size: int | None = 256,
-        device: str | torch.device = "cpu",
         plugins: Sequence[Any] | None = None,
-        evaluator: Any = default_evaluator,
-        eval_every: int = -1,
-        peval_mode: str = "epoch",
-        precision: Precision = "fp32",
-        accumulate: int = 1,
-        channels_last: bool = False,
         **kwargs: Any,
     ):
         objective = model.objective if isinstance(model, PerTask) else objective
@@ -111,18 +92,8 @@ class Baseline(WholeBatches, Naive):
             model=model,
             optimizer=optimizer,
             criterion=self.objective.criterion() if criterion is None else criterion,
-            train_mb_size=train_mb_size,
-            train_epochs=train_epochs,
-            eval_mb_size=eval_mb_size,
-            device=device,
             # First, so that LwF's teacher and EWC's estimate get the new statistics.
             plugins=[NormCalibrationPlugin(), SingleSamplePlugin(), *(plugins or ())],
-            evaluator=evaluator,
-            eval_every=eval_every,
-            peval_mode=peval_mode,
-            precision=precision,
-            accumulate=accumulate,
-            channels_last=channels_last,
             **kwargs,
         )
         stock_metrics.suit_objective(self, self.objective)

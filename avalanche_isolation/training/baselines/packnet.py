@@ -23,12 +23,12 @@ from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head
 from avalanche_isolation.subnets.modules import running_norms, slots
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.training.baselines.base import (
-    EPOCHS,
     Baseline,
     BaselineOptions,
 )
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.per_task import put
+from avalanche_isolation.training.loop import EPOCHS
 
 _MOST_TASKS = 254  # Avalanche keeps owners in a byte, and 255 marks a pruned weight.
 

@@ -12,8 +12,8 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import raise_any, refusal
+from avalanche_isolation.engine.checks import width_problems
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.active.preflight import width_problems
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.head_search import (
     HeadPaths,

@@ -14,10 +14,10 @@ from torch import Tensor
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.objectives import Classification, Objective
+from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.training import loaders
 
-_HELD_OUT = 0.1
+_HELD_OUT = 0.1  # The share on which searches score, and Graft validates.
 
 
 def prepared_targets(y: Any, objective: Objective) -> Tensor:
@@ -43,14 +43,19 @@ def outputs_of(
     """
     listed = getattr(experience, "classes_in_this_experience", None)
     listed = getattr(experience.dataset, "targets", None) if listed is None else listed
-    if isinstance(objective, Classification) and listed is not None:
+    if objective.exclusive_classes and listed is not None:
         ids = torch.tensor([float(value) for value in listed], dtype=torch.float64)
-        classes = objective.outputs([objective.targets(ids)])
-        if set(objective.classes(y).tolist()) <= set(classes):
+        classes = objective.outputs([objective.targets(ids)]) or ()
+        if set(objective.outputs([y]) or ()) <= set(classes):
             return list(classes)
     samples = Samples(experience.dataset.eval(), 64, objective, options=options)
     outputs = objective.outputs(targets for _, targets in samples())
     return None if outputs is None else sorted(outputs)
+
+
+def collating(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The ``collate_fn`` among the keywords of ``train``, as a loader's options."""
+    return {k: v for k, v in arguments.items() if k == "collate_fn" and v}
 
 
 def labels_of(experience: CLExperience) -> list[int]:

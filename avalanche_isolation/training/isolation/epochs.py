@@ -4,28 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from avalanche_isolation._errors import raise_any
-from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.engine import rehearsal
-from avalanche_isolation.engine.model import Dispatcher
+from avalanche_isolation.engine.checks import budget_problems, optimizer_problems
 from avalanche_isolation.engine.trainer import TaskTrainer
-from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import checks, other_plugins, preparing
+from avalanche_isolation.training.isolation import checks, other_plugins
 from avalanche_isolation.training.isolation.data import (
     Samples,
     Split,
+    collating,
     described,
     labels_of,
     outputs_of,
 )
-from avalanche_isolation.training.loop import stepping_of
+from avalanche_isolation.training.isolation.starting import StrategyLoop
+from avalanche_isolation.training.loop import step_options
 
-_LEAST_EVAL_BATCH = 64
+_LEAST_EVAL_BATCH = 64  # Smaller batches would only make scoring slower.
 
 
 class EpochDriver:
@@ -39,65 +38,47 @@ class EpochDriver:
     """
 
     def __init__(
-        self,
-        strategy: SupervisedTemplate,
-        policies: tuple[ReusePolicy, AllocationPolicy],
-        budget: float,
-        epochs_after: int | None,
-        arguments: dict[str, Any],
+        self, loop: StrategyLoop, epochs_after: int | None, arguments: dict[str, Any]
     ):
-        self.strategy, self.policies, self.budget = strategy, policies, budget
-        self.dispatcher: Dispatcher = strategy.model.dispatcher
-        self.ranks = preparing.ranks_of(strategy)
-        self.arguments = arguments
-        self.holds_out = any(policy.holds_out for policy in policies)
+        self.loop, self.strategy, self.arguments = loop, loop.strategy, arguments
+        self.objective, method = loop.engine.finished.objective, loop.method
+        self.holds_out = method.reuse.holds_out or method.allocation.holds_out
         self.trainer: TaskTrainer | None = None
-        epochs, share = strategy.train_epochs, policies[1].retraining
-        self.retrains = share > 0 if epochs_after is None else epochs_after > 0
+        epochs, share = self.strategy.train_epochs, method.allocation.retraining
+        loop.retrains = share > 0 if epochs_after is None else epochs_after > 0
         if epochs_after is None:
             epochs_after = min(max(int(epochs * share + 1e-9), share > 0), epochs - 1)
-        self.epochs_after, self.base_epochs = epochs_after, epochs - epochs_after
+        self.epochs_after, self.epochs_before = epochs_after, epochs - epochs_after
         with seeded("preflight"):
             self._check()
 
     def _check(self) -> None:
-        strategy, dispatcher, allocation = (
-            self.strategy,
-            self.dispatcher,
-            self.policies[1],
-        )
+        strategy, loop, engine = self.strategy, self.loop, self.loop.engine
         experience, data = strategy.experience, strategy.experience.dataset
         raise_any(
-            self.ranks.problems(
+            loop.ranks.problems(
                 samples=len(data),
                 subnetworks=strategy.model.subnetworks,
                 train_mb_size=strategy.train_mb_size,
                 train_epochs=strategy.train_epochs,
             ),
-            checks.optimizer_problems(dispatcher.module, strategy.optimizer),
-            checks.experience_problems(experience, dispatcher, allocation.sharing),
-            checks.budget_problems(dispatcher, self.budget, allocation),
-            rehearsal.optimizer_problems(strategy.optimizer) if self.holds_out else [],
+            optimizer_problems(engine.module, strategy.optimizer),
+            checks.experience_problems(experience, loop),
+            budget_problems(engine, loop.method.budget, loop.method.allocation),
+            rehearsal.copying_problems(strategy.optimizer) if self.holds_out else [],
         )
         batch = next(self._samples(data.eval(), rehearsal.SAMPLES)())
         next(self._samples(data.train(), rehearsal.SAMPLES)())
         classes = outputs_of(
-            experience, dispatcher.objective, batch[1], self._collating
+            experience, self.objective, batch[1], collating(self.arguments)
         )
-        raise_any(self.ranks.problems(classes=classes))
+        raise_any(loop.ranks.problems(classes=classes))
         self.class_names, self.preprocessing = described(experience)
-        self.classes, self.criterion = preparing.rehearse(
-            strategy, allocation.sharing, batch, classes
-        )
-        self.has_classes = dispatcher.objective.classes(batch[1]) is not None
-
-    @property
-    def _collating(self) -> dict[str, Any]:
-        return {k: v for k, v in self.arguments.items() if k == "collate_fn" and v}
+        self.classes = loop.rehearse(batch, classes)
 
     def _samples(self, dataset: Any, size: int, **options: Any) -> Samples:
-        objective, device = self.dispatcher.objective, self.strategy.device
-        return Samples(dataset, size, objective, device, self._collating | options)
+        options = collating(self.arguments) | options
+        return Samples(dataset, size, self.objective, self.strategy.device, options)
 
     def _training_samples(self, rows: list[int]) -> tuple[Samples, int]:
         """The batches of a trial on ``rows``, and their number of steps."""
@@ -106,7 +87,7 @@ class EpochDriver:
         sampling = loaders.within(sampling, rows, len(self.split.whole))
         size = self.strategy.train_mb_size
         samples = self._samples(self.split.subset(rows), size, **sampling)
-        return samples, preparing.trial_stepping(self.strategy).steps(len(samples))
+        return samples, self.loop.options.steps(len(samples))
 
     def _plain_samples(self, dataset: Any) -> Samples:
         size = max(self.strategy.train_mb_size, _LEAST_EVAL_BATCH)
@@ -114,8 +95,8 @@ class EpochDriver:
 
     def hold_out(self) -> None:
         """Take a tenth of the strategy's data away, if a policy asks for that."""
-        strategy, store = self.strategy, self.dispatcher.store
-        classes = self.classes if self.has_classes else None
+        strategy, store = self.strategy, self.loop.engine.store
+        classes = self.classes if self.objective.has_classes else None
         with seeded(*store.next_seed, "held out"):
             self.split = Split(
                 strategy.adapted_dataset, strategy.experience, classes, self.holds_out
@@ -127,8 +108,7 @@ class EpochDriver:
         strategy, split = self.strategy, self.split
         train, steps = self._training_samples(split.own_rest)
         held_out = split.held_out and self._plain_samples(split.subset(split.held_out))
-        task, setup = preparing.begin(
-            strategy,
+        self.trainer = self.loop.begin(
             labels_of(strategy.experience)[0],
             self.classes,
             train=train,
@@ -136,23 +116,17 @@ class EpochDriver:
             held_out=held_out if split.held_out else None,
             samples=len(split.own),
             steps=steps,
-            criterion=self.criterion,
-            budget=self.budget,
         )
-        self.trainer = TaskTrainer(
-            self.dispatcher, task, self.policies, setup, self.ranks, self.retrains
-        )
-        self.trainer.start()
-        other_plugins.restart_early_stopping(strategy, task.label)
+        other_plugins.restart_early_stopping(strategy, self.trainer.task.label)
 
     def _prune(self, trainer: TaskTrainer) -> None:
         plain = self._plain_samples(self.strategy.experience.dataset)
         trainer.prune(*self._training_samples(self.split.own), plain)
 
     def start_epoch(self) -> None:
-        """Once the base epochs are over, prune, and hand the others all the data."""
+        """Prune when that is due, and give the remaining epochs all the data."""
         strategy, split, trainer = self.strategy, self.split, self.trainer
-        due = strategy.clock.train_exp_epochs == self.base_epochs
+        due = strategy.clock.train_exp_epochs == self.epochs_before
         if trainer is not None and trainer.done:
             strategy.stop_training()
         if trainer is not None and due and not strategy._stop_training:
@@ -166,16 +140,16 @@ class EpochDriver:
         """Called before each step of the strategy's optimizer."""
         strategy, trainer = self.strategy, self.trainer
         assert trainer is not None
-        steps = self.base_epochs * stepping_of(strategy).steps(len(strategy.dataloader))
+        steps = self.epochs_before * step_options(strategy).steps(
+            len(strategy.dataloader)
+        )
         rates = [group["lr"] for group in strategy.optimizer.param_groups]
         progress = min((trainer.steps + 1) / steps, 1)
         fullness = min(len(strategy.mb_y) / strategy.train_mb_size, 1)
         trainer.step(progress, rates, strategy.loss, self._score, fullness)
 
     def _score(self) -> Tensor:
-        return self.dispatcher.objective.score(
-            self.strategy.mb_output, self.strategy.mb_y
-        )
+        return self.objective.score(self.strategy.mb_output, self.strategy.mb_y)
 
     def end_epoch(self) -> None:
         """Called after each epoch."""

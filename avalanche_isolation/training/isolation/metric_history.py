@@ -114,7 +114,7 @@ def _set_state(metric: Any, state: Mapping[str, Any]) -> None:
 
 def _unknown_past(strategy: SupervisedTemplate) -> dict[str, Any]:
     """The history of a model whose tasks were trained in order and never evaluated."""
-    store = strategy.model.dispatcher.store
+    store = strategy.model.engine.store
     count, seen, splits = store.next_id, set[int](), {}
     for index, subnetwork in store.subnetworks.items():
         splits[index] = seen = seen | set(subnetwork.classes)
@@ -139,7 +139,7 @@ def _unknown_past(strategy: SupervisedTemplate) -> dict[str, Any]:
 def _start_late(strategy: SupervisedTemplate, metrics: Mapping[str, Any]) -> None:
     for metric in metrics.values():
         _set_state(metric, _unknown_past(strategy) if _paths(metric) else {})
-    if metrics and strategy.model.dispatcher.store.next_id:
+    if metrics and strategy.model.engine.store.next_id:
         warnings.warn(
             f"The model's earlier tasks were not measured by {', '.join(metrics)}. "
             "Values that need those measurements are NaN, and AMCA starts again. To "
@@ -151,7 +151,7 @@ def _start_late(strategy: SupervisedTemplate, metrics: Mapping[str, Any]) -> Non
 def start_history(strategy: SupervisedTemplate) -> None:
     """Account for tasks that the model had before a metric first saw it."""
     metrics = _remembering(strategy)
-    if strategy.model.dispatcher.store.next_id:
+    if strategy.model.engine.store.next_id:
         new = {name: m for name, m in metrics.items() if not hasattr(m, _STARTED)}
         _start_late(strategy, new)
     for metric in metrics.values():

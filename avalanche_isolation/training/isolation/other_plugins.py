@@ -14,6 +14,7 @@ from avalanche.training.plugins import (
     ReplayPlugin,
 )
 from avalanche.training.templates import SupervisedTemplate
+from torch import nn
 
 
 def _of_kind(strategy: SupervisedTemplate, kind: type) -> list[Any]:
@@ -54,6 +55,15 @@ def train_on(
         plugin.before_training_exp(strategy, **arguments)
     if type(strategy.dataloader) is not type(before[1]):
         strategy.adapted_dataset, strategy.dataloader = before
+
+
+def swap_network(strategy: SupervisedTemplate, old: nn.Module, new: nn.Module) -> None:
+    """Give the optimizer's first group a new network's parameters for the old one's."""
+    groups, gone = strategy.optimizer.param_groups, set(old.parameters())
+    for group in groups:
+        group["params"] = [p for p in group["params"] if p not in gone]
+    groups[0]["params"] += new.parameters()
+    strategy.optimized_param_id = None
 
 
 def schedule_state(strategy: SupervisedTemplate) -> dict[str, Any]:

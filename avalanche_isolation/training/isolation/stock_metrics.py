@@ -58,7 +58,6 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import Problem, raise_any
-from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.heads import ABSENT, pad_outputs, width_of
 from avalanche_isolation.subnets.objectives import Objective
@@ -209,16 +208,16 @@ def _update_mac(metric: Any, strategy: SupervisedTemplate) -> None:
     Where several answered together, it is the one that the router ranks first.
     """
     model = strategy.model
-    if not (isinstance(model, IsolatedModel) and model.dispatcher.context.answers):
+    forward = getattr(strategy._criterion, "task_forward", None)
+    if forward is None or not (answers := forward.answers):
         type(metric).update(metric, strategy)
         return
-    active, sample = model.dispatcher.active, batches.select(strategy.mb_x, slice(1))
-    answers = model.dispatcher.context.answers
+    active, sample = forward.engine.active, batches.select(strategy.mb_x, slice(1))
     first = next(a for a in answers if a.rows is None or a.rows[0] == 0)
     if first.learns and active is not None:
         caller = _CountedModule(active.module, active.evaluate)
     else:  # Masks do not change the count, so the ledger's own values will do.
-        store, index = model.dispatcher.answering.store, first.subnetwork
+        store, index = model.predictor.store, first.subnetwork
         if index is None and first.classes is not None:
             index = int(model.route(sample))
         copy = build_copy(store, index, store.ledger.values, alone=True)

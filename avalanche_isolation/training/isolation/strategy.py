@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import torch
-from avalanche.training.plugins.evaluation import default_evaluator
 from torch import Tensor, nn
 from torch.distributed import is_initialized
 from torch.nn.parallel import DistributedDataParallel
@@ -17,30 +16,29 @@ from torch.optim import Optimizer
 from avalanche_isolation._errors import (
     IsolationError,
     Problem,
-    check_count,
     raise_any,
     refusal,
 )
 from avalanche_isolation.benchmarks.online import OnlineStream
-from avalanche_isolation.engine import state
+from avalanche_isolation.engine.checks import optimizer_problems
 from avalanche_isolation.engine.ranks import GroupRanks, Ranks
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.routing import Router
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.head_search import HeadPaths
-from avalanche_isolation.subnets.io import files
-from avalanche_isolation.subnets.io.records import records_from_tree, records_tree
 from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.objectives import Objective, as_objective
-from avalanche_isolation.subnets.randomness import set_random_state
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import checks, metric_history, other_plugins
+from avalanche_isolation.training.isolation import (
+    checks,
+    runs,
+)
 from avalanche_isolation.training.isolation.epochs import EpochDriver
+from avalanche_isolation.training.isolation.forward import TaskForward
 from avalanche_isolation.training.isolation.online import OnlineDriver
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import inherit_arguments
-from avalanche_isolation.training.loop import Precision, WholeBatches
+from avalanche_isolation.training.loop import BaseLoop, option_problems
 
 #: A plugin, or what builds it, so that its problems are listed with all others.
 Isolation = IsolationPlugin | Callable[[], IsolationPlugin]
@@ -54,7 +52,7 @@ def _model_problems(
         return [Problem("model", reason, "give the network, and distributed=True")]
     if not isinstance(model, IsolatedModel):
         return model_problems(model, head)
-    routes = router is True or (router or None) is model.dispatcher.router
+    routes = router is True or (router or None) is model.predictor.router
     given = model.objective if objective is None else as_objective(objective)  # type: ignore[arg-type]
     if head is None and routes and given == model.objective:
         return []
@@ -81,21 +79,35 @@ def _built(isolation: Isolation | None) -> IsolationPlugin:
 class _WithAuxiliaryOutputs(nn.Module):
     """Shows DistributedDataParallel every output, so that it awaits all gradients."""
 
-    def __init__(self, model: IsolatedModel):
+    def __init__(self, model: IsolatedModel, forward: TaskForward):
         super().__init__()
-        self.model = model
+        self.model, self.task_forward = model, forward
 
-    def forward(self, x: Any) -> tuple[Tensor, list[Tensor]]:
-        main, answers = self.model(x), self.model.dispatcher.context.answers
+    def forward(self) -> tuple[Tensor, list[Tensor]]:
+        main, answers = self.task_forward(), self.task_forward.answers
         return main, batches.tensors_in([answer.output for answer in answers])
 
 
-class IsolatingStrategy(WholeBatches):
+def _constructor(strategy: type[Any], plugin: type[IsolationPlugin]) -> Any:
+    """An ``__init__`` that gives ``plugin`` its options, and passes on the others."""
+    own = inspect.signature(plugin).parameters
+
+    def __init__(self: Any, **options: Any) -> None:
+        given = {name: options.pop(name) for name in own if name in options}
+        super(strategy, self).__init__(isolation=partial(plugin, **given), **options)
+
+    first, rest = inspect.signature(__init__).parameters.values()
+    vars(__init__)["__signature__"] = inspect.Signature([first, *own.values(), rest])
+    return __init__
+
+
+class IsolatingStrategy(BaseLoop):
     """The base of every isolation strategy: Avalanche's training loop and one plugin.
 
     The arguments below are those of all isolation strategies. Others, such as
     ``train_epochs``, ``device`` and ``evaluator``, are Avalanche's.
 
+    - A subclass that is declared with ``plugin=`` takes that plugin's options.
     - ``train`` and ``eval`` pass a ``DataLoader``'s arguments on, including
       ``collate_fn`` and ``sampler``. Avalanche's own strategies ignore those two, so
       the plugin refuses them there.
@@ -117,20 +129,18 @@ class IsolatingStrategy(WholeBatches):
         :class:`~avalanche_isolation.subnets.Objective`.
     :param criterion: The loss; by default the objective's, such as cross-entropy.
     :param plugins: They run before the method's own. The list is not changed.
-    :param precision: ``"bf16"`` or ``"fp16"`` trains under autocast.
-    :param accumulate: The number of batches whose gradients make one step.
-    :param channels_last: Train on images in that memory format.
     :param distributed: Train under ``DistributedDataParallel`` in the default process
         group. Each rank takes ``train_mb_size`` samples a step.
-    :raises IsolationError: With every problem of the model and the options.
     """
 
     model: IsolatedModel
 
-    def __init_subclass__(cls, **kwargs: Any):
+    def __init_subclass__(
+        cls, plugin: type[IsolationPlugin] | None = None, **kwargs: Any
+    ):
+        if plugin is not None:
+            cls.__init__ = _constructor(cls, plugin)  # type: ignore[method-assign]
         super().__init_subclass__(**kwargs)
-        parent = next(c for c in cls.__mro__[1:] if issubclass(c, IsolatingStrategy))
-        inherit_arguments(cls, parent)
 
     def __init__(
         self,
@@ -142,37 +152,21 @@ class IsolatingStrategy(WholeBatches):
         router: bool | Router = True,
         objective: str | Objective | None = None,
         criterion: Any = None,
-        train_mb_size: int = 64,
-        train_epochs: int = 9,
-        eval_mb_size: int | None = 256,
-        device: str | torch.device = "cpu",
         plugins: Sequence[Any] | None = None,
-        evaluator: Any = default_evaluator,
-        eval_every: int = -1,
-        peval_mode: str = "epoch",
-        precision: Precision = "fp32",
-        accumulate: int = 1,
-        channels_last: bool = False,
         distributed: bool = False,
-        _plugin: Isolation | None = None,  # The name of ``isolation`` in release 0.1.
-        **kwargs: Any,
+        **options: Any,
     ):
         problems = _model_problems(model, head, router, objective)
         if isinstance(model, nn.Module):
-            problems += checks.optimizer_problems(model, optimizer)
+            problems += optimizer_problems(model, optimizer)
         if distributed and not is_initialized():
             remedy = "start with torchrun, and call init_process_group first"
             problems.append(Problem("distributed", "there is no process group", remedy))
         try:
-            self._isolation = _built(isolation or _plugin)
+            self._isolation = _built(isolation)
         except IsolationError as error:
             problems += error.problems
-        raise_any(
-            problems,
-            check_count("train_epochs", train_epochs),
-            check_count("train_mb_size", train_mb_size),
-            check_count("eval_mb_size", 1 if eval_mb_size is None else eval_mb_size),
-        )
+        raise_any(problems, option_problems(options))
         if not isinstance(model, IsolatedModel):
             objective = objective or "classification"
             model = IsolatedModel(model, head=head, router=router, objective=objective)
@@ -180,18 +174,8 @@ class IsolatingStrategy(WholeBatches):
             model=model,
             optimizer=optimizer,
             criterion=model.objective.criterion() if criterion is None else criterion,
-            train_mb_size=train_mb_size,
-            train_epochs=train_epochs,
-            eval_mb_size=eval_mb_size,
-            device=device,
             plugins=[*(plugins or ()), self._isolation],
-            evaluator=evaluator,
-            eval_every=eval_every,
-            peval_mode=peval_mode,
-            precision=precision,
-            accumulate=accumulate,
-            channels_last=channels_last,
-            **kwargs,
+            **options,
         )
         self._ranks = GroupRanks(self.device) if distributed else Ranks()
         self._replica: DistributedDataParallel | None = None
@@ -246,28 +230,28 @@ class IsolatingStrategy(WholeBatches):
         # An open task keeps its own head in the optimizer, so nothing can have changed.
         driver = self._isolation._driver
         if not (
-            isinstance(driver, OnlineDriver) and driver.open and driver.open.trained
+            isinstance(driver, OnlineDriver)
+            and (task := driver.tasks.open)
+            and task.trained
         ):
             super().check_model_and_optimizer(**kwargs)
 
     def _to_device(self) -> None:
-        self._isolation._to_device(self)
+        self._criterion.task_forward.to_device()
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         self._replica = None
         super()._before_training_exp(**kwargs)
         if isinstance(self._ranks, GroupRanks):  # Each task has a head of its own.
             self._replica = DistributedDataParallel(
-                _WithAuxiliaryOutputs(self.model), find_unused_parameters=True
+                _WithAuxiliaryOutputs(self.model, self._criterion.task_forward),
+                find_unused_parameters=True,
             )
 
     def _logits(self) -> Tensor:
         if self._replica is not None and self.is_training:
-            return self._replica(self.mb_x)[0]
-        context = self.model.dispatcher.context
-        if context.x is self.mb_x and context.labels is not None:
-            return self.model(context.x, context.labels)
-        return super()._logits()
+            return self._replica()[0]
+        return self._criterion.task_forward()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run, between experiences, to one safetensors file, atomically.
@@ -277,29 +261,7 @@ class IsolatingStrategy(WholeBatches):
         Avalanche's metrics, and no data. The optimizer's moments start afresh with
         each task, so they are saved only for a task that an online stream left open.
         """
-        if self.model.dispatcher.active is not None:
-            remedy = "save between calls of train, or in a plugin's after_training"
-            raise refusal("save", "an experience is in training", remedy)
-        for plugin in self.plugins:
-            if hasattr(plugin, "storage_policy"):
-                name = type(plugin).__name__
-                warnings.warn(f"The samples in {name} are not saved.", stacklevel=2)
-        run = self._isolation._state(self) | {
-            "method": self._method(),
-            "records": records_tree(self.records),
-            "metrics": metric_history.history(self),
-            "online": self._isolation._online and self._isolation._online.state_dict(),
-        }
-        files.write(path, state.model_tree(self.model.dispatcher) | {"run": run})
-
-    def _method(self) -> str:
-        plugin, schedule = self._isolation, other_plugins.schedule_state(self)
-        parts = plugin.reuse, plugin.allocation, self.optimizer
-        return (
-            f"{', '.join(type(part).__name__ for part in parts)}, "
-            f"{len(schedule['groups'])} parameter group(s) and "
-            f"{len(schedule['schedulers'])} scheduler(s)"
-        )
+        runs.save(path, self, self._isolation)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file of :meth:`save`.
@@ -310,24 +272,4 @@ class IsolatingStrategy(WholeBatches):
 
         :raises IsolationError: If the file does not fit. Nothing has then changed.
         """
-        place, dispatcher = os.fspath(path), self.model.dispatcher
-        tree = files.read(path)
-        if "run" not in tree:
-            reason = "it holds a model and no run"
-            raise refusal(place, reason, "open it with IsolatedModel.load")
-        run = tree["run"]
-        if run["method"] != self._method():
-            reason = f"it was run with {run['method']}, not with {self._method()}"
-            raise refusal(place, reason, "build the strategy as it was built then")
-        loaded = state.load_into(dispatcher, tree, place)
-        if loaded[2] != dispatcher.objective:
-            reason = f"it was trained with the objective {loaded[2]}"
-            raise refusal(place, reason, "build the strategy as it was built then")
-        self._isolation._set_state(self, run)
-        self._isolation.records = records_from_tree(run["records"])
-        state.adopt(dispatcher, loaded)
-        self._isolation._online = None
-        if run.get("online"):
-            self._isolation._online_driver(self).load_state_dict(run["online"])
-        set_random_state(run["random"])
-        metric_history.set_history(self, run.get("metrics", {}))
+        runs.restore(path, self, self._isolation)

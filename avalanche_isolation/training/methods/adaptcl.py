@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Literal
-
-from typing_extensions import Unpack
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.allocation.rising_thresholds import RisingThresholds
 from avalanche_isolation.allocation.thresholds import Thresholds
 from avalanche_isolation.reuse import ReuseAll
-from avalanche_isolation.subnets.store.tasks import Sharing
+from avalanche_isolation.subnets.store.sharing import OneView
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 _VARIANTS = {"paper": Thresholds, "released": RisingThresholds}
@@ -34,11 +30,13 @@ class AdaptCLPlugin(IsolationPlugin):
             remedy = 'give "paper" or "released"'
             raise refusal("variant", f"{variant!r} is not known", remedy)
         allocation = _VARIANTS[variant](alpha)
-        allocation.sharing = Sharing(True, bool(shared_head), bool(batch_statistics))
+        allocation.sharing = OneView(
+            shared_head=bool(shared_head), batch_statistics=bool(batch_statistics)
+        )
         super().__init__(reuse=ReuseAll(), allocation=allocation)
 
 
-class AdaptCL(IsolatingStrategy):
+class AdaptCL(IsolatingStrategy, plugin=AdaptCLPlugin):
     r"""Trainable pruning thresholds, with one view of all weights for every domain.
 
     It needs no task label, and it forgets: frozen weights stay exact, but later ones
@@ -55,21 +53,3 @@ class AdaptCL(IsolatingStrategy):
     :param shared_head: One head, pruned and frozen like any layer, as in the paper.
         ``False`` gives each task its own, for streams with task labels.
     """
-
-    def __init__(
-        self,
-        *,
-        variant: Literal["paper", "released"] = "paper",
-        alpha: float | Literal["auto"] = "auto",
-        batch_statistics: bool = False,
-        shared_head: bool = True,
-        **options: Unpack[StrategyOptions],
-    ):
-        plugin = partial(
-            AdaptCLPlugin,
-            variant=variant,
-            alpha=alpha,
-            batch_statistics=batch_statistics,
-            shared_head=shared_head,
-        )
-        super().__init__(isolation=plugin, **options)

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from typing_extensions import Unpack
-
 from avalanche_isolation.allocation import FrozenBase
 from avalanche_isolation.reuse import Grafting
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 
@@ -20,7 +15,7 @@ class GraftPlugin(IsolationPlugin):
         super().__init__(reuse=Grafting(budget), allocation=FrozenBase(norms=True))
 
 
-class Graft(IsolatingStrategy):
+class Graft(IsolatingStrategy, plugin=GraftPlugin):
     """Each task learns a head, and which few weights of a pretrained network to hide.
 
     The network's weights, norms and biases never change. A task depends only on them,
@@ -34,6 +29,3 @@ class Graft(IsolatingStrategy):
     :param budget: The share of the weights that the hardest task may hide. Each costs
         about a byte. With 0, a task is only a closed-form head.
     """
-
-    def __init__(self, *, budget: float = 0.015, **options: Unpack[StrategyOptions]):
-        super().__init__(isolation=partial(GraftPlugin, budget=budget), **options)

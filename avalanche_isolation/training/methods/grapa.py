@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from typing_extensions import Unpack
-
 from avalanche_isolation._errors import Problem, raise_any
 from avalanche_isolation.allocation import A2CSearch, AllocationPolicy
 from avalanche_isolation.allocation.environment import ETA
@@ -13,7 +9,6 @@ from avalanche_isolation.allocation.searches import search_problems
 from avalanche_isolation.reuse import GradientVote, ReusePolicy
 from avalanche_isolation.training.isolation.checks import option_problems
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 
@@ -48,7 +43,7 @@ class GRAPAPlugin(IsolationPlugin):
         )
 
 
-class GRAPA(IsolatingStrategy):
+class GRAPA(IsolatingStrategy, plugin=GRAPAPlugin):
     r"""Each task reuses older weights by a gradient vote, and searches for its size.
 
     In each layer, a new task reuses an older task's weights if the two tasks' gradients
@@ -64,27 +59,3 @@ class GRAPA(IsolatingStrategy):
         is a third.
     :param min_retention: The least :math:`\delta` that the search accepts.
     """
-
-    def __init__(
-        self,
-        *,
-        reuse: ReusePolicy | None = None,
-        allocation: AllocationPolicy | None = None,
-        budget: float = 1.0,
-        post_prune_epochs: int | None = None,
-        min_retention: float | None = None,
-        alpha: float = 5.0,
-        beta: float = 1.5,
-        **options: Unpack[StrategyOptions],
-    ):
-        plugin = partial(
-            GRAPAPlugin,
-            reuse=reuse,
-            allocation=allocation,
-            budget=budget,
-            post_prune_epochs=post_prune_epochs,
-            min_retention=min_retention,
-            alpha=alpha,
-            beta=beta,
-        )
-        super().__init__(isolation=plugin, **options)

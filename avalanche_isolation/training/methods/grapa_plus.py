@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from typing_extensions import Unpack
-
 from avalanche_isolation._errors import check_count, raise_any
 from avalanche_isolation.allocation import GradualPruning
 from avalanche_isolation.reuse import LearnedReuse
 from avalanche_isolation.training.isolation.checks import option_problems
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 
@@ -38,7 +33,7 @@ class GRAPAPlusPlugin(IsolationPlugin):
         )
 
 
-class GRAPAPlus(IsolatingStrategy):
+class GRAPAPlus(IsolatingStrategy, plugin=GRAPAPlusPlugin):
     """Each task learns which frozen weights to reuse, and is pruned while it trains.
 
     Both decisions are made during ordinary training, so they cost no extra gradient
@@ -50,19 +45,3 @@ class GRAPAPlus(IsolatingStrategy):
     :param post_prune_epochs: How many of ``train_epochs`` follow the fixing of the
         masks. The default is a ninth, and at least one.
     """
-
-    def __init__(
-        self,
-        *,
-        budget: float = 1.0,
-        expected_tasks: int | None = None,
-        post_prune_epochs: int | None = None,
-        **options: Unpack[StrategyOptions],
-    ):
-        plugin = partial(
-            GRAPAPlusPlugin,
-            budget=budget,
-            expected_tasks=expected_tasks,
-            post_prune_epochs=post_prune_epochs,
-        )
-        super().__init__(isolation=plugin, **options)

@@ -1,7 +1,7 @@
 """GrowBrain (Jin et al., ICCV 2023), in a compact form of our own."""
 
 from avalanche_isolation.reuse.hypernetwork import GeneratedGates
-from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
+from avalanche_isolation.training.methods.fixed_rate import AtFixedRate
 
 
 class GrowBrain(AtFixedRate):

@@ -1,7 +1,7 @@
 """Helpful or Harmful (Jin and Kim, ECCV 2022)."""
 
 from avalanche_isolation.reuse.fisher_vote import FisherVote
-from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
+from avalanche_isolation.training.methods.fixed_rate import AtFixedRate
 
 
 class H2(AtFixedRate):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 from torch import nn
 from typing_extensions import Unpack
@@ -13,12 +14,13 @@ from avalanche_isolation.allocation import FrozenBase
 from avalanche_isolation.reuse import ReuseAll
 from avalanche_isolation.subnets import Gate, LowRank, TaskWeights, Trial
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 
 class _Adapters(Gate):
     lr_factor = 1.0
+    stored_attributes: ClassVar = {}
 
     def __init__(self, trial: Trial, names: list[str], rank: int):
         super().__init__()
@@ -33,7 +35,7 @@ class _Adapters(Gate):
         return dict(zip(self.names, map(LowRank, self.up, self.down), strict=True))
 
 
-class _LowRankChanges(ReuseAll):
+class _LowRankChanges(ReuseAll, stored_name="_LowRankChanges"):
     def __init__(self, rank: int):
         if not (isinstance(rank, int) and 1 <= rank <= 4096):
             raise IsolationError.of(

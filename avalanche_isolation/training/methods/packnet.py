@@ -1,7 +1,7 @@
 """PackNet (Mallya and Lazebnik, CVPR 2018) on this package's core."""
 
 from avalanche_isolation.reuse import ReuseAll
-from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
+from avalanche_isolation.training.methods.fixed_rate import AtFixedRate
 
 
 class IsolatedPackNet(AtFixedRate):

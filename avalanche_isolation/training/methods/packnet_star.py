@@ -8,13 +8,13 @@ from avalanche_isolation.allocation import LinearDecay
 from avalanche_isolation.allocation.base import FromZero
 from avalanche_isolation.reuse import ReuseAll
 from avalanche_isolation.subnets import Gate, Trial
-from avalanche_isolation.subnets.store.tasks import Sharing
+from avalanche_isolation.subnets.store.sharing import OneView
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 
-class _EqualShares(LinearDecay):
+class _EqualShares(LinearDecay, stored_name="_EqualShares"):
     def gate(self, trial: Trial) -> Gate | None:
         return FromZero() if trial.subnetwork else None
 
@@ -40,7 +40,9 @@ class PackNetStar(IsolatingStrategy):
     ):
         def plugin() -> IsolationPlugin:
             shares = _EqualShares(expected_tasks)
-            shares.sharing = Sharing(True, bool(shared_head), bool(batch_statistics))
+            shares.sharing = OneView(
+                shared_head=bool(shared_head), batch_statistics=bool(batch_statistics)
+            )
             return IsolationPlugin(
                 reuse=ReuseAll(), allocation=shares, post_prune_epochs=post_prune_epochs
             )

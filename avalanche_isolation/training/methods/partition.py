@@ -8,8 +8,8 @@ from typing_extensions import Unpack
 
 from avalanche_isolation.reuse import ReuseNone
 from avalanche_isolation.subnets import Gate, Layer, Trial
-from avalanche_isolation.training.isolation.fixed_rate import AtFixedRate
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
+from avalanche_isolation.training.methods.fixed_rate import AtFixedRate
+from avalanche_isolation.training.signatures import StrategyOptions
 
 _SMALL = 0.04  # Of the shared weights. Copies of a larger layer would spend the budget.
 
@@ -22,7 +22,7 @@ class _PrivateFirstLayer(Gate):
             first.make_private()
 
 
-class _NoReuse(ReuseNone):
+class _NoReuse(ReuseNone, stored_name="_NoReuse"):
     def gate(self, trial: Trial) -> Gate:
         return _PrivateFirstLayer()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -13,13 +14,15 @@ from avalanche_isolation.allocation import FrozenBase
 from avalanche_isolation.reuse import ReuseAll
 from avalanche_isolation.subnets import Gate, Mask, TaskWeights, Trial, straight_through
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 _START, _THRESHOLD = 1e-2, 5e-3  # As in the paper.
 
 
 class _Thresholded(Gate):
+    stored_attributes: ClassVar = {"lr_factor": "lr_factor"}
+
     def __init__(self, trial: Trial, mask_lr: float):
         super().__init__()
         self.names = list(trial.layers)
@@ -36,7 +39,7 @@ class _Thresholded(Gate):
         }
 
 
-class _LearnedMasks(ReuseAll):
+class _LearnedMasks(ReuseAll, stored_name="_LearnedMasks"):
     def __init__(self, mask_lr: float):
         if not mask_lr > 0:
             raise IsolationError.of(

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Literal
-
-from typing_extensions import Unpack
 
 from avalanche_isolation.allocation.scheduled_thresholds import ScheduledThresholds
 from avalanche_isolation.reuse import LearnedReuse
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 
@@ -21,7 +17,7 @@ class RoutedAdaptCLPlugin(IsolationPlugin):
         super().__init__(reuse=LearnedReuse(), allocation=ScheduledThresholds(alpha))
 
 
-class RoutedAdaptCL(IsolatingStrategy):
+class RoutedAdaptCL(IsolatingStrategy, plugin=RoutedAdaptCLPlugin):
     """AdaptCL's learned pruning, with a separate subnetwork for each domain.
 
     Each domain also has its own norms, biases and head. The model's router chooses the
@@ -30,11 +26,3 @@ class RoutedAdaptCL(IsolatingStrategy):
     :param alpha: The weight of the sparsity loss. ``"auto"`` pushes just so that domain
         ``i`` keeps about ``1 / (i + 3)`` of the free weights.
     """
-
-    def __init__(
-        self,
-        *,
-        alpha: float | Literal["auto"] = "auto",
-        **options: Unpack[StrategyOptions],
-    ):
-        super().__init__(isolation=partial(RoutedAdaptCLPlugin, alpha=alpha), **options)

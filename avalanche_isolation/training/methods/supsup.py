@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +24,8 @@ from avalanche_isolation.subnets import (
     straight_through,
 )
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Supermask(Mask, kind="supermask"):
 
 class _TopScores(Gate):
     lr_factor = 1.0
+    stored_attributes: ClassVar = {}
 
     def __init__(self, trial: Trial, rate: float):
         super().__init__()
@@ -56,7 +58,7 @@ class _TopScores(Gate):
         return masks
 
 
-class _Supermasks(ReuseAll):
+class _Supermasks(ReuseAll, stored_name="_Supermasks"):
     def __init__(self, rate: float):
         if not 0 <= rate < 1:
             raise IsolationError.of(

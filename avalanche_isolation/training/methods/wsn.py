@@ -7,8 +7,8 @@ from typing_extensions import Unpack
 from avalanche_isolation.allocation.winning import WinningScores
 from avalanche_isolation.reuse import ReuseAll
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 
 class WSN(IsolatingStrategy):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,7 +15,8 @@ from typing_extensions import Required, TypedDict
 from avalanche_isolation.routing import Router
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.loop import Precision
+
+Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class LoopOptions(TypedDict, total=False):
@@ -58,14 +60,13 @@ def inherit_arguments(strategy: type[Any], parent: type[Any]) -> None:
     inherited = [
         p
         for p in inspect.signature(parent.__init__).parameters.values()
-        if p.kind is p.KEYWORD_ONLY
-        and p.name not in (*own.parameters, "isolation", "_plugin")
+        if p.kind is p.KEYWORD_ONLY and p.name not in (*own.parameters, "isolation")
     ]
     required = [p for p in inherited if p.name in ("model", "optimizer")]
     ordered = [*required, *named, *(p for p in inherited if p not in required)]
     ordered.sort(key=lambda parameter: parameter.kind)
     strategy.__init__.__signature__ = own.replace(parameters=ordered)
     text = inspect.cleandoc(parent.__doc__ or "")
-    if strategy.__doc__ and ":param model:" in text:
-        shared = text[text.index(":param model:") :]
-        strategy.__doc__ = f"{inspect.cleandoc(strategy.__doc__)}\n\n{shared}"
+    shared = re.search(r"^:param (model|precision):.*", text, re.DOTALL | re.MULTILINE)
+    if strategy.__doc__ and shared:
+        strategy.__doc__ = f"{inspect.cleandoc(strategy.__doc__)}\n\n{shared[0]}"

@@ -10,8 +10,8 @@ from typing_extensions import Unpack
 from avalanche_isolation.allocation import FixedRate
 from avalanche_isolation.reuse import ReusePolicy
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
-from avalanche_isolation.training.isolation.signatures import StrategyOptions
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 
 class AtFixedRate(IsolatingStrategy):
