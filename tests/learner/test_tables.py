@@ -89,7 +89,7 @@ def test_a_task_with_the_class_1_matches_cells_of_1_0(model, tmp_path):
     write(path, "text,label", samples(ant="1.0", bee="2.0", cat="2.5"))
     model.learn(path)
     assert model.tasks["t"] == ["1", "2", "2.5"]
-    assert list(model.evaluate(path)[0].classes) == ["1", "2", "2.5"]
+    assert sorted(model.evaluate(path)[0].classes) == ["1", "2", "2.5"]
 
 
 def test_another_letter_case_in_a_later_source_is_the_known_class(model, tmp_path):

@@ -97,11 +97,6 @@ def modalities(path: Path, text_column: str | None = None) -> tuple[str, ...]:
     return "text", "image"
 
 
-def holds_text(path: Path) -> bool:
-    """Whether a source is likeliest to be one of texts."""
-    return modalities(path)[0] == "text"
-
-
 def _is_tabular(path: Path) -> bool:
     """Whether a source is its tables. Beside class folders they are mere extras."""
     if not (tables := tables_of(path)):

@@ -7,8 +7,9 @@ import json
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
+
+from ..._files import readable
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -61,17 +62,12 @@ class Source:
 
 def class_name(label: object) -> str:
     """Spell a class one way: macOS stores accents as separate characters."""
-    return unicodedata.normalize("NFC", encodable(str(label)))
+    return unicodedata.normalize("NFC", readable(str(label)))
 
 
 def plain_text(cell: str) -> str:
     """Trim a text, and replace no-break spaces and the halves of emoji."""
-    return encodable(cell).strip().replace("\N{NO-BREAK SPACE}", " ")
-
-
-def encodable(text: str) -> str:
-    """Spell out the bytes of a file name that are not text, so it can be written."""
-    return text.encode(errors="backslashreplace").decode()
+    return readable(cell).strip().replace("\N{NO-BREAK SPACE}", " ")
 
 
 def sorted_classes(names: Iterable[str]) -> tuple[str, ...]:
@@ -96,15 +92,6 @@ def distinct_names(names: Iterable[object]) -> tuple[str, ...]:
 def digest(*parts: object) -> str:
     """Hash JSON-ready values."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
-def file_hash(path: Path, algorithm: str = "sha256") -> str:
-    """Hash a file without holding it in memory."""
-    contents = hashlib.new(algorithm)
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            contents.update(block)
-    return contents.hexdigest()
 
 
 def listed(names: Sequence[str]) -> str:
