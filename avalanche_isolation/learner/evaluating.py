@@ -40,7 +40,7 @@ def open_labelled(
     known = [
         name for task in manifest.tasks for name in manifest.classes(task).values()
     ]
-    reading = Reading(**columns, known=known)
+    reading = Reading(columns["text_column"], columns["label_column"], known)
     if manifest.base.modality == "text":
         return open_texts(0, path, reading)
     return open_source(0, path, "classification", Path("data"), False, reading)

@@ -131,6 +131,7 @@ def test_info_records_each_file_with_its_counts_and_hash(build, tmp_path):
         "test": 100,
         "skipped": [],
         "bit_depth": 8,
+        "columns": [],
     }
 
 

@@ -50,7 +50,8 @@ class Files:
         If the Hub is out of reach, those in its cache serve.
         """
         wanted = [f"*{end}" for end in (*SETTINGS, *[".py"] * trust)]
-        folder = _snapshot(name, revision, [*wanted, MODULES])
+        with _no_progress_bars(library("huggingface_hub.utils", name)):
+            folder = _snapshot(name, revision, [*wanted, MODULES])
         return cls(name, folder, False, trust)
 
     @classmethod
@@ -133,6 +134,18 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
             ignore_patterns=["[!1-9]*/*"],  # Such as onnx/, or logs of its training.
         )
     return Path(folder)
+
+
+@contextmanager
+def _no_progress_bars(utils: Any) -> Iterator[None]:
+    """The Hub's client draws one even if every file is on disk."""
+    if shown := not utils.are_progress_bars_disabled():
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            utils.enable_progress_bars()
 
 
 def folder_hash(folder: Path) -> str:
