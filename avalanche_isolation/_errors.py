@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -68,3 +70,23 @@ def check_count(name: str, value: object, least: int = 1) -> list[Problem]:
         return []
     remedy = f"give a whole number of at least {least}"
     return [Problem(name, f"{value!r} is out of range", remedy)]
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """Word the remedy: the intended name after a slip of spelling, or else all names.
+
+    A slip is another case or separator, swapped letters, or about one wrong letter
+    in five. A name that is further off probably stands for something we do not have.
+    """
+    names = sorted(valid)
+    by_letters = {_letters(option): option for option in names}
+    typed = _letters(str(name))
+    near = difflib.get_close_matches(typed, by_letters, 1, cutoff=0.8)
+    near = near or [key for key in by_letters if sorted(key) == sorted(typed)]
+    if near:
+        return f"write {by_letters[near[0]]!r}"
+    return f"use one of {', '.join(names)}" if names else "remove it"
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.casefold())

@@ -1,11 +1,22 @@
-"""The one layout of tables for a terminal."""
+"""Users' text as cells that are safe to show, and the one layout of plain tables."""
 
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from rich.cells import cell_len
 
-from avalanche_isolation._names import one_line
+
+def as_cell(text: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula."""
+    if re.fullmatch(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?|[-+]", text, re.ASCII):
+        return text  # A number, or a lone sign, is none.
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+def one_line(text: str) -> str:
+    """Replace line breaks and other control characters with a space."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
 def text_table(

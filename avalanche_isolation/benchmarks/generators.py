@@ -10,8 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._errors import IsolationError, Problem, raise_any, refusal
-from .._names import suggest
+from .._errors import IsolationError, Problem, raise_any, refusal, suggest
 from ..models.backbones import Backbone
 from .assembly import assemble
 from .catalog import OBJECTIVES, STREAMS, Stream, turns

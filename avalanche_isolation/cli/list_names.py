@@ -1,5 +1,6 @@
 """The ``list`` command."""
 
+from avalanche_isolation._text_table import text_table
 from avalanche_isolation.cli.output import say
 
 
@@ -8,8 +9,8 @@ def list_names() -> None:
     from avalanche_isolation.benchmarks.catalog import STREAMS
     from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS
 
-    streams = {name: f"{s.scenario:8}{s.description}" for name, s in STREAMS.items()}
-    models = {name: entry.description for name, entry in MODELS.items()}
-    methods = {name: entry.description for name, entry in METHODS.items()}
+    streams = [(name, s.scenario, s.description) for name, s in STREAMS.items()]
+    models = [(name, entry.description) for name, entry in MODELS.items()]
+    methods = [(name, entry.description) for name, entry in METHODS.items()]
     for title, rows in ("Streams", streams), ("Models", models), ("Methods", methods):
-        say("\n  ".join([title, *(f"{n:21}{text}" for n, text in rows.items())]))
+        say("\n  ".join([title, *text_table(rows)]))

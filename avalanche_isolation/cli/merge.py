@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import one_line
 from avalanche_isolation.cli.options import Folder, expanded, option
 from avalanche_isolation.cli.output import say
 

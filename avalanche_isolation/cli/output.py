@@ -9,7 +9,7 @@ from rich.console import Console
 
 from avalanche_isolation._errors import IsolationError, Problem
 from avalanche_isolation._files import readable
-from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import one_line
 
 _ARGUMENT = re.compile(
     r"\b(backbone|column|(?:text|label)_column|jobs|skip_unreadable|task)=(True)?"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from avalanche_isolation._files import write_text
-from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import one_line
 from avalanche_isolation.cli.options import expanded, option
 from avalanche_isolation.cli.output import console, say
 

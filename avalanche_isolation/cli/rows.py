@@ -13,9 +13,9 @@ from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation._names import as_cell, one_line, suggest
+from avalanche_isolation._text_table import as_cell, one_line
 from avalanche_isolation.cli.output import as_flags, say
 from avalanche_isolation.learner.inputs import BLANK_ROW
 from avalanche_isolation.learner.outcomes import Prediction

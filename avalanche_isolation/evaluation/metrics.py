@@ -28,9 +28,9 @@ from avalanche_isolation.evaluation.history import (
     whole_experience,
 )
 from avalanche_isolation.evaluation.size import strategy_size
-from avalanche_isolation.evaluation.tally import Tally, objective_of
 from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.subnets.objectives import Classification, Meter, Objective
 
 __all__ = ["AccuracyMatrix", "Capacity", "MetricsCSVLogger", "RoutingAccuracy"]
 
@@ -54,6 +54,12 @@ class MatrixValue(AlternativeValues):
 def _draw_scores(metric: str, matrix: np.ndarray) -> Figure:
     named = {f"{metric} (%)": (100 * matrix).tolist()}
     return plots.plot_accuracy_matrices(named, metric=metric)
+
+
+def _objective(strategy: SupervisedTemplate) -> Objective:
+    """What a strategy trains for. Avalanche's own train classifiers."""
+    found = (getattr(part, "objective", None) for part in (strategy, strategy.model))
+    return next((o for o in found if isinstance(o, Objective)), Classification())
 
 
 def _emit(
@@ -173,20 +179,21 @@ class AccuracyMatrix(PluginMetric[Tensor]):
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._history.update(strategy)
         self._note_boundaries(strategy)
-        fresh = partial(Tally, objective_of(strategy))
-        self._tallies: dict[tuple[str, ExperienceKey], Tally] = defaultdict(fresh)
+        self._meters: dict[tuple[str, ExperienceKey], Meter] = {}
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
         self._tested = experience.origin_stream.name, ExperienceKey.of(experience)
 
     def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
-        self._tallies[self._tested].add(strategy.mb_output, strategy.mb_y)
+        if self._tested not in self._meters:
+            self._meters[self._tested] = _objective(strategy).meter()
+        self._meters[self._tested].update(strategy.mb_output, strategy.mb_y)
 
     def after_eval_exp(self, strategy: SupervisedTemplate) -> None:
-        if self._tested not in self._tallies:
+        if self._tested not in self._meters:
             return
-        (stream, key), tally = self._tested, self._tallies[self._tested]
+        (stream, key), meter = self._tested, self._meters[self._tested]
         rows, visits = self._rows[stream], len(self._history.visits)
         step = strategy.clock.train_iterations
         points = self._points[stream]
@@ -194,7 +201,8 @@ class AccuracyMatrix(PluginMetric[Tensor]):
             rows[visits] = _Row(step)
         elif self._samples not in points:  # Samples came, and waited without a step.
             rows[visits] = copy.deepcopy(rows[visits])
-        rows[visits].accuracies[key] = tally.score if tally.finite else np.nan
+        score = meter.compute(precise=True) if meter.finite else np.nan
+        rows[visits].accuracies[key] = score
         told = getattr(strategy, "told_experience", False)
         if told or not self._trained & _tasks_and_classes(strategy.experience):
             rows[visits].guessed.add(key)
@@ -202,11 +210,11 @@ class AccuracyMatrix(PluginMetric[Tensor]):
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         emitted = []
-        streams = dict.fromkeys(stream for stream, _ in self._tallies)
+        streams = dict.fromkeys(stream for stream, _ in self._meters)
         for stream in streams if self._history.visits else ():
             values: dict[str, Any] = self._scores(stream)
             if (tensor := self.result(stream)).numel():
-                draw = partial(_draw_scores, objective_of(strategy).metric)
+                draw = partial(_draw_scores, _objective(strategy).metric)
                 values["Accuracy_Matrix"] = MatrixValue(tensor, draw)
             emitted += _emit(self, strategy, values, f"eval_phase/{stream}_stream")
         return emitted

@@ -24,9 +24,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation._files import replace_file, user_path, write_text
-from avalanche_isolation._names import suggest
 from avalanche_isolation.evaluation import scores
 from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.experiments.protocol.cells import Cell, digest

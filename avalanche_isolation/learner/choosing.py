@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation._files import user_path
-from avalanche_isolation._names import one_line, suggest
+from avalanche_isolation._text_table import one_line
 from avalanche_isolation.benchmarks.sources.source import (
     TEST_NAMES,
     TRAIN_NAMES,

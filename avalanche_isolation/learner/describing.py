@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from avalanche_isolation._names import columns, one_line
+from avalanche_isolation._text_table import one_line, text_table
 from avalanche_isolation.learner.folder import ModelFolder
 from avalanche_isolation.learner.manifest import Manifest
 
@@ -38,6 +38,6 @@ def describe(folder: ModelFolder, manifest: Manifest) -> str:
         [
             one_line(f"{manifest.method} on {manifest.base}, for {inputs}"),
             f"{len(manifest.tasks)} task(s), {folder.size(*manifest.paths()):,} bytes",
-            *(columns(rows) if manifest.tasks else ()),
+            *(text_table(rows) if manifest.tasks else ()),
         ]
     )

@@ -15,8 +15,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from avalanche_isolation._errors import refusal
-from avalanche_isolation._names import one_line, suggest
+from avalanche_isolation._errors import refusal, suggest
+from avalanche_isolation._text_table import one_line
 
 FORMAT = "avalanche_isolation model folder"
 #: Version 2 reads a backbone as its own library does. It only adds keys, to the base's

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from avalanche_isolation._names import columns, one_line
+from avalanche_isolation._text_table import one_line, text_table
 
 _WORST = 3
 _OVERLAP = 0.02  # A smaller share of another task's inputs is not worth a warning.
@@ -65,7 +65,7 @@ class Evaluation:
             [name, f"{right / count:6.1%}", f"{right}/{count}"]
             for name, (right, count) in self.classes.items()
         ]
-        return "\n  ".join([one_line(first), *columns(rows)])
+        return "\n  ".join([one_line(first), *text_table(rows)])
 
     @property
     def samples(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import one_line
 
 
 class Stages:

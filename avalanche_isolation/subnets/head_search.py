@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from avalanche_isolation._errors import Problem, raise_any, refusal
-from avalanche_isolation._names import suggest
+from avalanche_isolation._errors import Problem, raise_any, refusal, suggest
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Calling, Inputs
 from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head, width_of

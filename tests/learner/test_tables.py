@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from avalanche_isolation import IsolationError
-from avalanche_isolation._names import as_cell
+from avalanche_isolation._text_table import as_cell
 from avalanche_isolation.learner.inputs import items_of
 from tests.experiments.helpers import command
 from tests.learner import helpers as h

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..._errors import refusal
-from ..._names import suggest
+from ..._errors import refusal, suggest
 from .headers import USUAL_NAMES
 from .source import listed
 from .tables import Table

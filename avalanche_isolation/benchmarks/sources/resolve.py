@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..._errors import IsolationError, refusal
-from ..._names import suggest
+from ..._errors import IsolationError, refusal, suggest
 from .arrays import read_npz
 from .columns import find_column
 from .digits import DIGITS, read_digits

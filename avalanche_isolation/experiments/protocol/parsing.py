@@ -15,9 +15,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation._errors import Problem, raise_any, refusal, suggest
 from avalanche_isolation._files import user_path
-from avalanche_isolation._names import suggest
 from avalanche_isolation.benchmarks.catalog import STREAMS
 from avalanche_isolation.experiments.protocol.catalog import (
     METHODS,

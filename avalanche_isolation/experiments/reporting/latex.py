@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import one_line
 from avalanche_isolation.experiments.protocol.cells import slug
 from avalanche_isolation.experiments.reporting.tables import Table
 

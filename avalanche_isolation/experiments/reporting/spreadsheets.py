@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from avalanche_isolation._names import as_cell
+from avalanche_isolation._text_table import as_cell
 from avalanche_isolation.experiments.reporting.summary import (
     MEASURES,
     Difference,

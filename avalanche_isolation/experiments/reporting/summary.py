@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from avalanche_isolation._errors import refusal
-from avalanche_isolation._names import suggest
+from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation.experiments.results import Group, Result, Run
 
 _CONFIDENCE = 0.95

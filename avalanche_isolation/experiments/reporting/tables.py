@@ -11,8 +11,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from avalanche_isolation._files import readable
-from avalanche_isolation._names import one_line
-from avalanche_isolation._text_table import text_table
+from avalanche_isolation._text_table import one_line, text_table
 from avalanche_isolation.experiments.protocol.cells import slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (

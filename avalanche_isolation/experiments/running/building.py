@@ -15,9 +15,8 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from avalanche_isolation._errors import Problem, raise_any, refusal
+from avalanche_isolation._errors import Problem, raise_any, refusal, suggest
 from avalanche_isolation._files import user_path
-from avalanche_isolation._names import suggest
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
 from avalanche_isolation.experiments.protocol.catalog import (
     METHODS,

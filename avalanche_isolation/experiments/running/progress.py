@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 
 from avalanche_isolation._files import errors_naming
-from avalanche_isolation._names import one_line
+from avalanche_isolation._text_table import one_line
 from avalanche_isolation.experiments.results import scratch_path
 
 

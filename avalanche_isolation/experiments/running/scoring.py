@@ -14,7 +14,6 @@ from sklearn.metrics import roc_auc_score
 from torchmetrics.functional.classification import binary_calibration_error
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.experiments.results import Accuracies
 from avalanche_isolation.subnets import Objective, batches
 from avalanche_isolation.subnets.objectives import Classification
@@ -79,7 +78,7 @@ class Scorer(SupervisedPlugin):
         sure, right = list[torch.Tensor](), list[torch.Tensor]()
 
         def add_batch() -> None:
-            tally.add(strategy.mb_output, strategy.mb_y)
+            meter.update(strategy.mb_output, strategy.mb_y)
             if type(objective) is Classification:
                 probability, said = strategy.mb_output.float().softmax(1).max(1)
                 sure.append(probability)
@@ -88,19 +87,19 @@ class Scorer(SupervisedPlugin):
                 routes.update(strategy.model.route(strategy.mb_x).tolist())
             if tell_task:
                 output = strategy.model.predictor.run(column, strategy.mb_x)
-                told.add(batches.main_output(output), strategy.mb_y)
+                told.update(batches.main_output(output), strategy.mb_y)
 
         for column in columns:
-            tally, told, routes = Tally(objective), Tally(objective), Counter[int]()
+            meter, told, routes = objective.meter(), objective.meter(), Counter[int]()
             self._evaluate(strategy, column, add_batch, batch_statistics)
-            if not tally.finite:
+            if not meter.finite:
                 reason = f"its outputs for experience {column} are NaN or infinite"
                 raise refusal("the method diverged", reason, _REMEDY)
-            scores.row[column] = round(100 * tally.score, 4)
+            scores.row[column] = round(100 * meter.compute(precise=True), 4)
             if route:
                 scores.routing.append([routes[index] for index in range(count)])
             if tell_task:
-                scores.told_task.append(round(100 * told.score, 4))
+                scores.told_task.append(round(100 * told.compute(precise=True), 4))
         if sure:
             pair = torch.cat(sure).cpu(), torch.cat(right).cpu().long()
             scores.calibration_error = round(float(binary_calibration_error(*pair)), 4)

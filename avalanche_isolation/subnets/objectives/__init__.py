@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from avalanche_isolation._errors import refusal
-from avalanche_isolation._names import suggest
+from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation.subnets.objectives.base import Meter, Objective
 from avalanche_isolation.subnets.objectives.classes import Classification, Segmentation
 from avalanche_isolation.subnets.objectives.values import MultiLabel, Regression

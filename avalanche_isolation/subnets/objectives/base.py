@@ -67,7 +67,7 @@ class Objective:
             score = torch.as_tensor(self.score(output, y)).float()
             return len(y) * torch.stack([score, torch.ones_like(score)])
 
-        return Meter(tally, lambda total: total[0] / total[1])
+        return Meter(tally, lambda total: total[0] / total[1], self.padding)
 
     def chance(self, outputs: int) -> float:
         """The score of guessing, in a task with so many outputs."""
@@ -131,15 +131,20 @@ class Meter:
     :param tally: Gives numbers for a batch that can be added over batches. Their
         second dimension may differ in length.
     :param summarise: Turns their sum into the score.
+    :param padding: What fills a mixed batch where a task has fewer outputs.
+    :ivar samples: How many were counted.
     """
 
     def __init__(
         self,
         tally: Callable[[Tensor, Tensor], Tensor],
         summarise: Callable[[Tensor], Tensor],
+        padding: float = math.nan,
     ):
-        self._tally, self._summarise = tally, summarise
+        self._tally, self._summarise, self._padding = tally, summarise, padding
         self._total: Tensor | None = None
+        self._finite: Tensor | bool = True
+        self.samples = 0
 
     def update(self, output: Tensor, y: Tensor) -> None:
         """Count a batch."""
@@ -148,10 +153,27 @@ class Meter:
             width = max(width_of(new), width_of(self._total))
             new = pad_outputs(new, width, 0) + pad_outputs(self._total, width, 0)
         self._total = new
+        self.samples += len(y)
+        rows = output.detach().unsqueeze(1).flatten(1)
+        if math.isnan(self._padding):
+            answered = rows.isfinite().any(1)
+        else:
+            answered = rows.amax(1).isfinite()
+        self._finite = answered.all() & self._finite
 
-    def compute(self) -> float:
-        """The score of all the batches so far. It is NaN if there were none."""
-        return math.nan if self._total is None else float(self._summarise(self._total))
+    @property
+    def finite(self) -> bool:
+        """Whether every answer was a number. Minus infinity may mask other classes."""
+        return bool(self._finite)
+
+    def compute(self, *, precise: bool = False) -> float:
+        """The score of all the batches so far. It is NaN if there were none.
+
+        :param precise: Divide in double precision, for a score that is reported.
+        """
+        if (total := self._total) is None:
+            return math.nan
+        return float(self._summarise(total.cpu().double() if precise else total))
 
 
 class Tallied(Objective):
@@ -167,8 +189,9 @@ class Tallied(Objective):
         return self._summarise(self._tally(output.detach().float(), y))
 
     def meter(self) -> Meter:
-        overridden = type(self).score is not Tallied.score
-        return super().meter() if overridden else Meter(self._tally, self._summarise)
+        if type(self).score is not Tallied.score:
+            return super().meter()
+        return Meter(self._tally, self._summarise, self.padding)
 
 
 def is_whole(y: Tensor) -> bool:

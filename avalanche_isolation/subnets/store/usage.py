@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from avalanche_isolation._text_table import text_table
 from avalanche_isolation.subnets.batches import tensors_in
 from avalanche_isolation.subnets.store.ledger import BASE, FREE
 from avalanche_isolation.subnets.store.subnetwork import Subnetwork
@@ -71,10 +72,9 @@ class Usage:
             )
             for task in self.tasks
         ]
-        lines = ["".join(cell.rjust(11) for cell in row) for row in rows]
         return "\n".join(
             [
-                *lines,
+                *text_table(rows, right=range(len(rows[0]))),
                 f"used: {self.used_fraction:.1%} of {size:,} shared weights",
                 f"stored: {self.stored_bytes:,} bytes, with masks and private state",
                 f"router: {self.router_bytes:,} bytes",

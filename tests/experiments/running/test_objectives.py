@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from avalanche_isolation.cli.request import requested_protocol
-from avalanche_isolation.evaluation.tally import Tally
 from avalanche_isolation.experiments import load_runs, summarise
 from avalanche_isolation.experiments.reporting import figures
 from avalanche_isolation.subnets.objectives import Regression
@@ -49,12 +48,12 @@ def test_a_users_source_is_scored_by_its_objective(tmp_path):
 
 
 def test_a_score_is_that_of_all_batches_together():
-    tally = Tally(Regression())
+    meter = Regression().meter()
     for said, true in ([0.0, 1.0], [0.0, 0.0]), ([2.0, 2.0], [2.0, 2.0]):
-        tally.add(torch.tensor(said)[:, None], torch.tensor(true)[:, None])
-    assert tally.finite and tally.score == 0.75
-    tally.add(torch.tensor([[torch.nan]]), torch.tensor([[1.0]]))
-    assert not tally.finite
+        meter.update(torch.tensor(said)[:, None], torch.tensor(true)[:, None])
+    assert meter.finite and meter.compute() == 0.75
+    meter.update(torch.tensor([[torch.nan]]), torch.tensor([[1.0]]))
+    assert not meter.finite
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from avalanche_isolation._names import suggest
+from avalanche_isolation._errors import suggest
 
 VALID = ["grapa", "grapa-plus", "ewc", "split-mnist", "cifar10", "cifar100"]
 
