@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -49,6 +49,15 @@ def raise_any(*groups: Iterable[Problem]) -> None:
     problems = [problem for group in groups for problem in group]
     if problems:
         raise IsolationError(problems)
+
+
+def problems_of(build: Callable[[], object]) -> tuple[Problem, ...]:
+    """The problems for which ``build`` refuses, so that they can join others."""
+    try:
+        build()
+    except IsolationError as error:
+        return error.problems
+    return ()
 
 
 def check_number(name: str, value: object, interval: str) -> list[Problem]:

@@ -10,10 +10,10 @@ from torch.distributions import Beta
 
 from avalanche_isolation.allocation.environment import OBSERVED
 
-_HIDDEN = 56  # Actor and critic together have 7,227 parameters.
-_EXPLORATION = 0.2  # The share of actions that are uniformly random.
+_HIDDEN = 56  # Actor and critic then have 7,227 parameters; the source has about 7,000.
+_EXPLORATION = 0.2  # The share of actions that are uniformly random, as in the source.
 _DISCOUNT = 0.5  # A probe changes the next observation and not the next reward.
-_ENTROPY = 0.001  # The weight of the bonus for the policy's entropy.
+_ENTROPY = 0.001  # The entropy bonus is small, as the random actions already explore.
 _LARGEST_LOG = 4.0  # Of the Beta's parameters, so that it cannot narrow to a point.
 _INSIDE = 1e-4, 0.9999  # The Beta's density is 0 at either end.
 

@@ -2,21 +2,65 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
+from torch import Tensor
 
+from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.records import Probe
 
-#: The reward's eta: below this share of the unpruned accuracy, a step is punished.
-ETA = 0.6
+#: The reward, as its source has it: the share of the unpruned accuracy below which a
+#: step is punished, and the exponents of that share and of the pruning rate.
+ETA, ALPHA, BETA = 0.6, 5.0, 1.5
 #: The numbers in an observation: a pruning rate, an accuracy and three descriptors.
 OBSERVED = 5
 
-_LOWEST_RATE, _HIGHEST_RATE = 0.01, 0.99  # An action is clamped to these.
-_MIN_STEPS, _MAX_STEPS, _PATIENCE = 6, 20, 4  # See PruningEnv.
+_LOWEST_RATE, _HIGHEST_RATE = 0.01, 0.99  # An action must keep some and prune some.
+# The source allows 20 steps and an early exit. Ours waits for four steps without a
+# better reward, but takes six at least, since one lucky step says little.
+_MIN_STEPS, _MAX_STEPS, _PATIENCE = 6, 20, 4
+_DESCRIBED_SAMPLES = 256  # The descriptors' cost grows with the cube of this.
+_MOST_CLASSES_LOG = 3  # The descriptor of the number of classes is 1 at a thousand.
+
+
+def sample_complexity(inputs: Tensor) -> float:
+    """The effective rank of the inputs, over the highest that they could have.
+
+    The effective rank is the exponential of the singular values' entropy.
+    """
+    centred = (inputs - inputs.mean(0)).double()
+    values = torch.linalg.eigvalsh(centred @ centred.T).clamp(min=0).sqrt()
+    if not values.sum() > 0:
+        return 0.0
+    rank = math.exp(torch.special.entr(values / values.sum()).sum())
+    return min(rank / min(len(inputs) - 1, inputs.shape[1]), 1.0)
+
+
+def separability(features: Tensor, y: Tensor) -> float:
+    """The share of the features' variance that lies between the classes."""
+    centred = features - features.mean(0)
+    total = float(centred.square().sum())
+    groups = [centred[y == value] for value in y.unique()]
+    between = sum(len(g) * float(g.mean(0).square().sum()) for g in groups)
+    return min(between / total, 1.0) if total > 0 else 0.0
+
+
+def describe(trial: Trial) -> tuple[float, float, float]:
+    """The number of classes, sample complexity and separability, each in [0, 1].
+
+    Separability is 0 under an objective that gives a sample no single class.
+    """
+    *numbers, targets = trial.features(_DESCRIBED_SAMPLES)
+    inputs, features = (each.cpu().double().nan_to_num(0, 0, 0) for each in numbers)
+    y = trial.objective.classes(targets.cpu())
+    classes = min(math.log10(len(trial.classes)) / _MOST_CLASSES_LOG, 1.0)
+    separable = 0.0 if y is None else separability(features, y)
+    return classes, sample_complexity(inputs), separable
 
 
 class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -41,8 +85,8 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         base_accuracy: float,
         descriptors: Sequence[float] = (0.0, 0.0, 0.0),
         *,
-        alpha: float = 5.0,
-        beta: float = 1.5,
+        alpha: float = ALPHA,
+        beta: float = BETA,
         min_rate: float = 0.0,
     ):
         self.observation_space = gymnasium.spaces.Box(0, 1, (OBSERVED,), np.float32)
@@ -69,9 +113,7 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     def step(
         self, action: np.ndarray
     ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        rate = max(
-            min(max(float(action[0]), _LOWEST_RATE), _HIGHEST_RATE), self.min_rate
-        )
+        rate = max(min(float(action[0]), _HIGHEST_RATE), _LOWEST_RATE, self.min_rate)
         accuracy = self.evaluate(rate)
         delta = self.retention(accuracy)
         reward = -1.0 if delta < ETA else delta**self.alpha * rate**self.beta

@@ -9,37 +9,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from avalanche_isolation._errors import Problem, check_number, raise_any
+from avalanche_isolation._errors import check_number, raise_any
 from avalanche_isolation.allocation.a2c import A2CAgent
 from avalanche_isolation.allocation.base import AllocationPolicy
-from avalanche_isolation.allocation.descriptors import describe
-from avalanche_isolation.allocation.environment import ETA, PruningEnv
+from avalanche_isolation.allocation.environment import (
+    ALPHA,
+    BETA,
+    ETA,
+    PruningEnv,
+    describe,
+)
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.subnets.records import Probe
 
-_PROBE_EPOCHS = 0.25  # A pruned copy retrains for so long before it is scored.
+_PROBE_EPOCHS = 0.25  # Of retraining, so that the longest search costs five epochs.
 _HALVINGS = 6  # They find a rate to within 1/64.
-
-
-def search_problems(
-    min_retention: object, alpha: object, beta: object
-) -> list[Problem]:
-    """Check the options of a search."""
-    return [
-        *check_number("min_retention", min_retention, "[0, 1]"),
-        *check_number("alpha", alpha, "[0, 100]"),
-        *check_number("beta", beta, "[0, 100]"),
-    ]
 
 
 class _Search(AllocationPolicy):
     holds_out = True
 
     def __init__(
-        self, *, min_retention: float = ETA, alpha: float = 5.0, beta: float = 1.5
+        self, *, min_retention: float = ETA, alpha: float = ALPHA, beta: float = BETA
     ):
-        raise_any(search_problems(min_retention, alpha, beta))
+        raise_any(
+            check_number("min_retention", min_retention, "[0, 1]"),
+            check_number("alpha", alpha, "[0, 100]"),
+            check_number("beta", beta, "[0, 100]"),
+        )
         self.min_retention, self.alpha, self.beta = min_retention, alpha, beta
 
     def _explore(self, env: PruningEnv) -> None:
@@ -65,10 +63,8 @@ class _Search(AllocationPolicy):
         self._explore(env)
         trial.record.base_accuracy = unpruned
         trial.record.probes += env.probes
-        good = [
-            p for p in env.probes if env.retention(p.accuracy) >= self.min_retention
-        ]
-        if good:
+        least = self.min_retention
+        if good := [p for p in env.probes if env.retention(p.accuracy) >= least]:
             return max(good, key=self._merit).rate
         best = max(env.probes, key=lambda probe: probe.accuracy)
         warnings.warn(

@@ -13,11 +13,6 @@ from avalanche_isolation.subnets.active.policy import Policy
 from avalanche_isolation.subnets.active.trial import Trial
 
 
-def all_frozen(trial: Trial) -> dict[str, Tensor]:
-    """Masks that show every frozen weight."""
-    return {name: ~layer.free for name, layer in trial.layers.items()}
-
-
 def sum_by_owner(layer: Layer, values: Tensor, owners: int) -> Tensor:
     """Add up ``values`` over the entries of each of the ids below ``owners``."""
     wide = torch.float64 if values.device.type == "cpu" else torch.float32
@@ -49,7 +44,7 @@ class ReuseAll(ReusePolicy, stored_name="ReuseAll"):
     """Reuses every frozen weight, as PackNet does."""
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
-        return all_frozen(trial)
+        return {name: ~layer.free for name, layer in trial.layers.items()}
 
 
 class ReuseNone(ReusePolicy, stored_name="ReuseNone"):
@@ -72,9 +67,8 @@ class RandomReuse(ReusePolicy, stored_name="RandomReuse"):
         self.probability = probability
 
     def select(self, trial: Trial) -> Mapping[str, Tensor]:
+        owners, chance = trial.subnetwork, self.probability
         return {
-            name: spread_by_owner(
-                layer, torch.rand(trial.subnetwork) < self.probability
-            )
+            name: spread_by_owner(layer, torch.rand(owners) < chance)
             for name, layer in trial.layers.items()
         }

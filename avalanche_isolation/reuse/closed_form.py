@@ -18,7 +18,7 @@ from avalanche_isolation.subnets.precision import full_precision
 # factors from 1 to 128 that turn a fit of zeros and ones into logits.
 _PENALTIES = [10 ** (power / 2) for power in range(-6, 5)]
 _SCALES = [2 ** (power / 2) for power in range(15)]
-_JUDGED = 1024  # Samples on which the candidates are compared.
+_JUDGED = 1024  # Samples on which the candidates are compared; more only take time.
 _ROUNDING = 1e-3  # Half precision may change a weight by this share of the largest.
 
 
@@ -68,7 +68,7 @@ def _goals(
         return F.one_hot(places, len(outputs)).double(), _SCALES
     if y.shape != (len(y), len(outputs)):
         return None
-    if ((y == 0) | (y == 1)).all() and objective.metric != "R²":
+    if ((y == 0) | (y == 1)).all() and not objective.outputs_are_values:
         return y.double() - 0.5, _SCALES
     return y.double(), [1.0]
 

@@ -10,18 +10,13 @@ import torch
 from torch import Tensor
 
 from avalanche_isolation._errors import check_count, raise_any
-from avalanche_isolation.reuse.base import (
-    ReusePolicy,
-    all_frozen,
-    spread_by_owner,
-    sum_by_owner,
-)
+from avalanche_isolation.reuse.base import ReuseAll, spread_by_owner, sum_by_owner
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.records import Vote
 
 
-class GradientVote(ReusePolicy, stored_name="GradientVote"):
+class GradientVote(ReuseAll, stored_name="GradientVote"):
     """Reuses what an older task owns in a layer if their gradients mostly agree.
 
     Each task stores its mean training gradient on the weights that it owns. A new task
@@ -68,7 +63,7 @@ class GradientVote(ReusePolicy, stored_name="GradientVote"):
             for name, layer in trial.layers.items():
                 history[name].append(self._cosines(layer, gradients[name], owners))
 
-        trial.reuse(all_frozen(trial))
+        trial.reuse(super().select(trial))
         trial.fit(self.epochs, watch)
         masks = {}
         for name, layer in trial.layers.items():

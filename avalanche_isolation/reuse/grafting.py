@@ -18,7 +18,7 @@ from avalanche_isolation.subnets.active.pruning import kth_largest
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.weights import Mask, TaskWeights
 
-_FIT_SAMPLES = 16_384  # The closed form reads no more.
+_FIT_SAMPLES = 16_384  # The closed form reads no more, which bounds its memory.
 _SOLVED = 0.03  # At this error of the closed form, a task hides no weight.
 _EASY = 0.1  # At this one, a single epoch without a gain ends training.
 _HARDEST = 800  # A task on which it gets so many samples wrong has the whole budget.
@@ -173,7 +173,7 @@ class _GraftGate(Gate):
 class Grafting(ReuseAll, stored_name="Grafting"):
     """Fits the head by ridge regression, and then learns which weights to hide.
 
-    A weight's score adds up the evidence that the loss would fall without it, and the
+    A weight's score adds up how much the loss would fall without it, and the
     weights with the highest scores are hidden. The more samples the fitted head gets
     wrong, the more weights a task may hide. Held-out samples choose the best epoch, and
     if none improves on the fitted head, no weight is hidden.
@@ -220,10 +220,8 @@ class Grafting(ReuseAll, stored_name="Grafting"):
             return _GraftGate(trial, fit, self._share(trial, error), None)
         if trial.head is not None:
             rest, held = (trial.head_inputs(_FIT_SAMPLES, h) for h in (False, True))
-            self._unmasked = (
-                torch.cat([held[0], rest[0]]),
-                torch.cat([held[1], rest[1]]),
-            )
+            features, y = map(torch.cat, zip(held, rest, strict=True))
+            self._unmasked = features, y
             fit = self._fit(trial, *rest)
         error = fit.error if fit else 1.0
         gate = _GraftGate(trial, fit, self._share(trial, error), self._patience(error))

@@ -1,4 +1,4 @@
-"""What every router does, and how its parts are put together."""
+"""What every router does, and how its features and its scorer are put together."""
 
 from __future__ import annotations
 
@@ -54,10 +54,8 @@ class Network:
 
     def base(self) -> tuple[nn.Module, batches.Calling]:
         """A copy in evaluation mode with the base's weights, and how to call it."""
-        store = self._store
-        return build_copy(
-            store, None, shared_weights(store, None)
-        ), store.layout.calling
+        weights = shared_weights(self._store, None)
+        return build_copy(self._store, None, weights), self._store.layout.calling
 
 
 class Reading(NamedTuple):

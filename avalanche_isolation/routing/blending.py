@@ -1,4 +1,4 @@
-"""Adding the router's evidence for each class to the subnetworks' own answers.
+"""Adding the router's score for each class to the subnetworks' own answers.
 
 A subnetwork has seen only its own classes, and the router's statistics are coarse.
 Where the router is in doubt, a few likely subnetworks run, and each class gets both
@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from avalanche_isolation.subnets.heads import ABSENT
 
-#: A subnetwork answers alone if its log score leads all others by this much.
+#: A subnetwork answers alone if its log score leads by this: odds of 1,000 to 1.
 SURE = 7.0
 
-_SHORTLIST, _LISTED = 3, 3.0  # The most that run, and the most that they may trail by.
+# At most three subnetworks run, and none that trails by odds of over 20 to 1.
+_SHORTLIST, _LARGEST_LAG = 3, 3.0
 
 
 class Blend(nn.Module):
@@ -73,19 +74,19 @@ class Blend(nn.Module):
     def shortlist(self, scores: Tensor) -> Tensor:
         """Which subnetworks run on each sample."""
         best = scores.topk(min(_SHORTLIST, len(self.sizes))).values
-        return (scores >= best[:, -1:]) & (scores >= best[:, :1] - _LISTED)
+        return (scores >= best[:, -1:]) & (scores >= best[:, :1] - _LARGEST_LAG)
 
     def pairs(
-        self, scores: Tensor, evidence: Tensor, logits: Sequence[Tensor | None]
+        self, scores: Tensor, class_scores: Tensor, logits: Sequence[Tensor | None]
     ) -> list[Tensor]:
         """The log score of each subnetwork's classes, up to a constant for each sample.
 
         :param logits: Each subnetwork's output, if it is on any sample's shortlist.
         """
         listed, pairs = self.shortlist(scores), []
-        evidence = torch.cat([evidence, scores - self.shares], 1)
+        known = torch.cat([class_scores, scores - self.shares], 1)
         parts = (
-            evidence.index_select(1, self.columns).clamp(min=-1e30).split(self.sizes, 1)
+            known.index_select(1, self.columns).clamp(min=-1e30).split(self.sizes, 1)
         )
         for place, output in enumerate(logits):
             within = parts[place].log_softmax(1)  # It stands in where nothing ran.

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from avalanche_isolation._errors import Problem, check_count, raise_any, refusal
-from avalanche_isolation.routing import gaussians, novelty
+from avalanche_isolation.routing import gaussians
 from avalanche_isolation.routing.base import (
     Network,
     Reader,
@@ -22,38 +20,25 @@ from avalanche_isolation.routing.base import (
     features_of,
     finite_scores,
 )
-from avalanche_isolation.routing.base_features import BaseFeatures, find_taps
 from avalanche_isolation.routing.blending import SURE
-from avalanche_isolation.routing.class_features import InputFeatures
-from avalanche_isolation.routing.features import Features, InputKind
-from avalanche_isolation.routing.patches import LARGEST_SIDE
+from avalanche_isolation.routing.features.frozen_base import BaseFeatures, find_taps
+from avalanche_isolation.routing.features.inputs import ClassFeatures, SummaryFeatures
+from avalanche_isolation.routing.features.kinds import InputKind
 from avalanche_isolation.routing.statistics import InputStatistics
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.modules import clone
 
-_LARGEST_SIZE = 1024
+_LARGEST_SIZE = 1024  # A route of this size already takes 10 MB.
+# By default the features grow with the network's width, the root of its weights: by 16
+# filters for each 50 of it, up to 256. So a small network gets a cheap router.
+_SIZE_STEP, _WIDTH_A_STEP, _LARGEST_USUAL_SIZE = 16, 50, 256
+_NETWORK_FEATURES_SIZE = 64  # Of a base or a module, where it only sets the axes.
 _HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
-_USUAL_TEMPERATURE = 0.1
-_SOFTENING = 0.85  # The subnetworks read the same inputs, so their evidence overlaps.
+_USUAL_TEMPERATURE = 0.1  # Where no task has the classes or samples to measure one.
+_SOFTENING = 0.85  # The subnetworks read the same inputs, so their scores overlap.
 # Densities are sure of themselves by hundreds of nats where they are often wrong.
 _SCREEN_WEIGHT = 0.02
-
-
-class _Screen(nn.Module):
-    """The features of :class:`InputStatistics`, of images that are made small first."""
-
-    is_network = False
-
-    def __init__(self, kind: InputKind, side: int):
-        super().__init__()
-        self.key, self.side = kind.key, LARGEST_SIDE if side > LARGEST_SIDE else None
-        self.features = Features(replace(kind, key=None) if self.side else kind)
-
-    def forward(self, x: Inputs) -> list[Tensor]:
-        if self.side is not None:
-            x = F.adaptive_avg_pool2d(x if self.key is None else x[self.key], self.side)
-        return self.features(x)
 
 
 class _UsersFeatures(nn.Module):
@@ -84,10 +69,8 @@ class _ClassReader(Reader):
 
     def __init__(self, features: nn.Module, fits: Sequence[Mapping[str, Any]]):
         self.fits = [fit["gaussians"] for fit in fits]
-        known = sorted(
-            math.log(fit["temperature"]) for fit in fits if fit["temperature"]
-        )
-        temperature = math.exp(sum(known) / len(known)) if known else _USUAL_TEMPERATURE
+        logs = sorted(math.log(t) for fit in fits if (t := fit["temperature"]))
+        temperature = math.exp(sum(logs) / len(logs)) if logs else _USUAL_TEMPERATURE
         scorer = gaussians.Discriminant(self.fits, _SOFTENING * temperature)
         super().__init__(features, scorer)
         screens = [fit["screen"] for fit in fits]
@@ -113,18 +96,14 @@ class _ClassReader(Reader):
         scores = scores - scores.amax(1, keepdim=True).clamp(min=-1e30)
         return scores, (scores > -SURE).sum(1, keepdim=True) == 1
 
-    def _joined(
-        self, evidence: Tensor, screen: Any = None, sure: Any = None
-    ) -> Reading:
-        parts = finite_scores(evidence).split(self.sizes, 1)
-        parts = [parts[place] for place in range(len(self.sizes))]
-        if screen is not None:
-            parts = [
-                screen[:, place, None] + part.masked_fill(sure, -math.log(size))
-                for place, (part, size) in enumerate(
-                    zip(parts, self.sizes, strict=True)
-                )
-            ]
+    def _joined(self, scores: Tensor, screen: Any = None, sure: Any = None) -> Reading:
+        """The reading for the scores of all classes, and for :meth:`_screened`."""
+        split, parts = finite_scores(scores).split(self.sizes, 1), []
+        for place, size in enumerate(self.sizes):
+            part = split[place]
+            if screen is not None:
+                part = screen[:, place, None] + part.masked_fill(sure, -math.log(size))
+            parts.append(part)
         tasks = torch.stack([part.logsumexp(1) for part in parts], 1)
         return Reading(tasks, None if self.classes is None else torch.cat(parts, 1))
 
@@ -137,24 +116,20 @@ class _ClassReader(Reader):
             return super()._read(x)
         # Only samples that the cheap screen leaves in doubt pay for class features.
         screen, sure = self._screened(features_of(self.features.screen, x))
-        evidence = screen.new_zeros(len(screen), sum(self.sizes))
+        scores = screen.new_zeros(len(screen), sum(self.sizes))
         if len(rows := (~sure[:, 0]).nonzero()[:, 0]):
             part = batches.select(x, rows.to(batches.main_input(x).device))
             (features,) = features_of(lambda x: [self.features.classes(x)], part)
-            evidence[rows] = self.scorer(features)
-        return self._joined(evidence, screen, sure)
+            scores[rows] = self.scorer(features)
+        return self._joined(scores, screen, sure)
 
     def familiarity(self, features: Sequence[Tensor]) -> Tensor:
         if not self.closeness:
             with torch.inference_mode(False):
                 device = features[0].device
-                self.closeness = [novelty.Closeness(f).to(device) for f in self.fits]
-        scores = [
-            (closeness(features[0]) - edge) / spread
-            for closeness, (edge, spread) in zip(
-                self.closeness, self.scales, strict=True
-            )
-        ]
+                self.closeness = [gaussians.Closeness(f).to(device) for f in self.fits]
+        pairs = zip(self.closeness, self.scales, strict=True)
+        scores = [(near(features[0]) - edge) / spread for near, (edge, spread) in pairs]
         return finite_scores(torch.stack(scores, 1))
 
 
@@ -195,14 +170,13 @@ class ClassStatistics(Router):
         screen: bool = True,
     ):
         problems = _size_problems("size", size) + _size_problems("axes", axes)
-        self.module = (
-            clone(features).eval() if isinstance(features, nn.Module) else None
-        )
-        if self.module is None and features not in ("auto", "inputs", "base"):
+        is_module = isinstance(features, nn.Module)
+        if not is_module and features not in ("auto", "inputs", "base"):
             remedy = 'give "auto", "inputs", "base" or a module'
             problems.append(Problem("features", f"{features!r:.60} is unknown", remedy))
         raise_any(problems)
-        self.source = "module" if self.module is not None else str(features)
+        self.module = None if isinstance(features, str) else clone(features).eval()
+        self.source = "module" if is_module else features
         self.size, self.axes = size, axes
         self.mirror, self.screen = bool(mirror), bool(screen)
 
@@ -216,14 +190,12 @@ class ClassStatistics(Router):
         if source == "base" and not network.is_base:
             reason = "this method trains the network, so it has no frozen base"
             raise refusal("router", reason, 'use Graft, or features="inputs"')
-        taps = (
-            find_taps(network, x)
-            if network.is_base and source in ("auto", "base")
-            else []
-        )
+        reads_base = network.is_base and source in ("auto", "base")
+        taps = find_taps(network, x) if reads_base else []
         source = "base" if taps else "module" if source == "module" else "inputs"
-        size = min(16 * max(round(network.size**0.5 / 50), 1), 256)
-        size = self.size or (size if source == "inputs" else 64)
+        steps = max(round(network.size**0.5 / _WIDTH_A_STEP), 1)
+        size = min(_SIZE_STEP * steps, _LARGEST_USUAL_SIZE)
+        size = self.size or (size if source == "inputs" else _NETWORK_FEATURES_SIZE)
         image = kind.name == "image"
         if self.mirror and not (image and source == "inputs"):
             reason = "mirror=True needs images, and the fixed features of the inputs"
@@ -240,9 +212,8 @@ class ClassStatistics(Router):
         }
 
     def accepts(self, kind: Any, x: Inputs) -> bool:
-        return kind["source"] != "inputs" or InputKind.from_dict(
-            kind["inputs"]
-        ).accepts(x)
+        inputs = InputKind.from_dict(kind["inputs"])
+        return kind["source"] != "inputs" or inputs.accepts(x)
 
     def features(self, kind: Any, network: Network) -> nn.Module:
         inputs, screen = InputKind.from_dict(kind["inputs"]), None
@@ -253,8 +224,8 @@ class ClassStatistics(Router):
             classes = BaseFeatures(network, kind["taps"])
         else:
             mirror = kind.get("mirror", False)
-            classes = InputFeatures(inputs, kind["size"], kind["side"], mirror)
-            screen = _Screen(inputs, kind["side"]) if kind["screen"] else None
+            classes = ClassFeatures(inputs, kind["size"], kind["side"], mirror)
+            screen = SummaryFeatures(inputs, kind["side"]) if kind["screen"] else None
         return _Blocks(classes, screen)
 
     def quick_features(self, kind: Any, network: Network) -> nn.Module:
@@ -267,15 +238,15 @@ class ClassStatistics(Router):
         ids = own.new_zeros(len(own), dtype=torch.long) if classes is None else classes
         held = slice(len(own) // _HELD_OUT or None)
         rest = slice(len(own) // _HELD_OUT, None)
-        trial = gaussians.fit_gaussians(own[rest], ids[rest], rank)
+        partial = gaussians.fit_gaussians(own[rest], ids[rest], rank)
         # A class that only held-out samples have would make them all look unknown.
-        known = torch.isin(ids[held], torch.tensor(trial["classes"]))
+        known = torch.isin(ids[held], torch.tensor(partial["classes"]))
         usual = own[held][known] if known.any() else own[held]
         return {
             "gaussians": gaussians.fit_gaussians(own, ids, rank),
             "has_classes": classes is not None,
-            "temperature": gaussians.temperature_of(trial, own[held], ids[held]),
-            "familiar": novelty.scale_of(trial, usual),
+            "temperature": gaussians.temperature_of(partial, own[held], ids[held]),
+            "familiar": gaussians.familiarity_scale(partial, usual),
             "screen": InputStatistics().fit(features[1:], classes, None),
         }
 

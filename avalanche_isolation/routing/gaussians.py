@@ -25,6 +25,10 @@ _EXTRA_AXES = 8  # The randomised SVD finds so many more, which sharpens the fir
 _LEAST_SHRINKAGE, _SHRINKAGE, _MOST_FEATURES_A_SAMPLE = 0.05, 0.2, 2
 _LEAST_TO_CALIBRATE = 8  # Fewer held-out samples give no temperature.
 _TEMPERATURES = 1e-3, 1  # Calibration only ever makes a fit less sure.
+_REJECTED = 0.03  # About this share of a task's own samples is called unknown.
+_NORMAL_TAIL = 1.9  # Standard deviations, below which 3% of a normal distribution lie.
+_LEAST_SPREAD = 0.05  # So that held-out samples which are all alike give a scale.
+_CONTRAST = 3.0  # The weight of being nearer to a class than to the task's centre.
 
 
 def _floored(variances: Tensor) -> Tensor:
@@ -44,7 +48,7 @@ def _rows(fit: Fit, name: str) -> Tensor:
     return stored["bytes"].double() * stored["scales"].double() * units
 
 
-def means_of(fit: Fit) -> Tensor:
+def _means_of(fit: Fit) -> Tensor:
     """The mean of each of a fit's classes."""
     return fit["centre"].double() + _rows(fit, "means")
 
@@ -76,17 +80,17 @@ def fit_gaussians(features: Tensor, classes: Tensor, rank: int) -> dict[str, Any
     }
 
 
-def canonical_order(fits: Sequence[Fit]) -> list[int]:
+def _canonical_order(fits: Sequence[Fit]) -> list[int]:
     """The places of ``fits``, in an order that does not depend on the given one."""
     keys = [zlib.crc32(fit["centre"].contiguous().numpy().data) for fit in fits]
     return sorted(range(len(fits)), key=keys.__getitem__)
 
 
-class Pooled:
+class _Pooled:
     """The covariance of some fits together, shrunk towards its diagonal."""
 
     def __init__(self, fits: Sequence[Fit]):
-        fits = [fits[place] for place in canonical_order(fits)]
+        fits = [fits[place] for place in _canonical_order(fits)]
         total = sum(fit["count"] for fit in fits)
         shares = [fit["count"] / total for fit in fits]
         pairs = list(zip(shares, fits, strict=True))
@@ -123,8 +127,8 @@ class Discriminant(nn.Module):
 
     def __init__(self, fits: Sequence[Fit], temperature: float = 1.0):
         super().__init__()
-        pooled, order = Pooled(fits), canonical_order(fits)
-        means = torch.cat([means_of(fits[place]) for place in order]) - pooled.centre
+        pooled, order = _Pooled(fits), _canonical_order(fits)
+        means = torch.cat([_means_of(fits[place]) for place in order]) - pooled.centre
         weight = temperature * pooled.solve(means)
         sizes = [len(fits[place]["classes"]) for place in order]
         spans = dict(zip(order, torch.arange(len(means)).split(sizes), strict=True))
@@ -154,10 +158,58 @@ def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
         return (scores.gather(1, own[:, None]) - scores).double()
 
     found = margins(discriminant(features[known]))
-    expected = margins(discriminant(means_of(fit).float())[own]).clamp(min=0)
+    expected = margins(discriminant(_means_of(fit).float())[own]).clamp(min=0)
     # Near classes are the ones that get confused, so far ones count less.
     weights = (expected > 0) / expected.clamp(min=1e-9).square()
     kept = (weights * found * expected).sum() / (weights * expected.square()).sum()
     spread = (weights * (found - kept * expected).square()).sum()
     factor = kept * (weights * 2 * expected).sum() / spread
     return float(factor.nan_to_num(1, 1, 1).clamp(*_TEMPERATURES))
+
+
+class Closeness(nn.Module):
+    """Nearness to a task's nearest class, in the task's own covariance.
+
+    Another dataset is far from every class. An unseen class of the same dataset is not,
+    but is hardly nearer to any class than to the task's centre. Both lower the score.
+    """
+
+    centre: Tensor
+    units: Tensor
+    directions: Tensor
+    lengths: Tensor
+
+    def __init__(self, fit: Fit):
+        super().__init__()
+        pooled = _Pooled([fit])
+        means = _means_of(fit) - pooled.centre
+        towards = pooled.solve(means)
+        _, sizes, axes = torch.linalg.svd(pooled.axes, full_matrices=False)
+        axes = axes * (sizes / (1 + sizes.square()).sqrt())[:, None]
+        self.rank = len(axes)
+        self.register_buffer("centre", torch.as_tensor(pooled.centre).float())
+        self.register_buffer("units", pooled.units.float())
+        directions = torch.cat([axes, towards * pooled.units])
+        self.register_buffer("directions", directions.T.float())
+        self.register_buffer("lengths", (towards * means).sum(1).float())
+
+    def forward(self, features: Tensor) -> Tensor:
+        scaled = (features - self.centre) / self.units
+        along = scaled @ self.directions
+        to_centre = scaled.square().sum(1) - along[:, : self.rank].square().sum(1)
+        nearest = to_centre + (self.lengths - 2 * along[:, self.rank :]).amin(1)
+        to_centre, nearest = (d.clamp(min=1e-6).log() for d in (to_centre, nearest))
+        return _CONTRAST * (to_centre - nearest) - nearest
+
+
+def familiarity_scale(fit: Fit, features: Tensor) -> tuple[float, float]:
+    """The closeness below which a sample is unknown, and the way up to a typical one.
+
+    :param features: Samples of the task that ``fit`` has not seen.
+    """
+    closeness = Closeness(fit)(features)
+    usual, edge = closeness.quantile(torch.tensor([0.5, _REJECTED])).tolist()
+    # A few samples cannot show a tail, so it is at least that of a normal distribution.
+    normal = _NORMAL_TAIL * float(closeness.std(correction=0))
+    spread = max(usual - edge, normal, _LEAST_SPREAD)
+    return usual - spread, spread

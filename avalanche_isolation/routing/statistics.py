@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation.routing.base import Network, Router
-from avalanche_isolation.routing.features import Features, InputKind
+from avalanche_isolation.routing.features.inputs import SummaryFeatures
+from avalanche_isolation.routing.features.kinds import InputKind
 from avalanche_isolation.subnets.batches import Inputs
 
 _DEGREES = 10.0  # Of freedom of the Student-t, whose tails forgive an odd sample.
@@ -44,10 +45,8 @@ def _fit_component(features: Tensor, numbers: int) -> dict[str, Tensor]:
     covariance.diagonal().add_(shift)
     variances, axes = torch.linalg.eigh(covariance)
     variances, axes = (variances.flip(0) - shift).clamp(min=0), axes.flip(1)
-    share = (
-        _LEAST_FLOOR + _FLOOR * min(dimensions / count, _MOST_FEATURES_A_SAMPLE) ** 2
-    )
-    floor = share * float(variances.mean()) or 1e-6
+    scarcity = min(dimensions / count, _MOST_FEATURES_A_SAMPLE)
+    floor = (_LEAST_FLOOR + _FLOOR * scarcity**2) * float(variances.mean()) or 1e-6
     rest = variances[rank:].sum() / max(dimensions - rank, 1)
     return {
         "mean": features.mean(0).float(),
@@ -125,7 +124,7 @@ class InputStatistics(Router):
         return InputKind.from_dict(kind).accepts(x)
 
     def features(self, kind: Any, network: Network) -> nn.Module:
-        return Features(InputKind.from_dict(kind))
+        return SummaryFeatures(InputKind.from_dict(kind))
 
     def fit(
         self, features: Sequence[Tensor], classes: Tensor | None, kind: Any

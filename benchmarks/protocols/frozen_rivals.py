@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_isolation.routing.base_features import BaseFeatures, find_taps
+from avalanche_isolation.routing.features.frozen_base import BaseFeatures, find_taps
 from avalanche_isolation.subnets.batches import Calling, Inputs
 from avalanche_isolation.subnets.head_search import guess_head
 from avalanche_isolation.subnets.modules import clone

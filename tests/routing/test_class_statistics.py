@@ -12,7 +12,7 @@ from avalanche_isolation import GRAPAPlus, IsolatedModel, IsolationError
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.routing import ClassStatistics, InputStatistics, gaussians
 from avalanche_isolation.routing.blending import Blend
-from avalanche_isolation.routing.patches import PatchFeatures
+from avalanche_isolation.routing.features.images import PatchFeatures
 from tests import helpers as h
 
 CLASSES = ((0, 1), (2, 3), (4, 5))
@@ -183,7 +183,7 @@ def test_tones_of_one_loudness_are_told_apart():
 
 def test_the_patch_features_that_files_rely_on_have_not_changed():
     x = (torch.arange(3 * 16 * 16.0).view(1, 3, 16, 16) ** 1.5).sin()
-    features = PatchFeatures(16, 3, 16)(x)[0]
+    features = PatchFeatures(16, 3, 16)(x)[0][0]
     assert [float(features.sum()), float(features[7])] == pytest.approx(
         [126.667, 0.3034], rel=1e-3
     )

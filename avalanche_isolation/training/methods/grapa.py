@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from avalanche_isolation._errors import Problem, raise_any
+from functools import partial
+
+from avalanche_isolation._errors import Problem, problems_of, raise_any
 from avalanche_isolation.allocation import A2CSearch, AllocationPolicy
-from avalanche_isolation.allocation.environment import ETA
-from avalanche_isolation.allocation.searches import search_problems
+from avalanche_isolation.allocation.environment import ALPHA, BETA, ETA
 from avalanche_isolation.reuse import GradientVote, ReusePolicy
 from avalanche_isolation.training.isolation.checks import option_problems
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
@@ -23,21 +24,19 @@ class GRAPAPlugin(IsolationPlugin):
         budget: float = 1.0,
         post_prune_epochs: int | None = None,
         min_retention: float | None = None,
-        alpha: float = 5.0,
-        beta: float = 1.5,
+        alpha: float = ALPHA,
+        beta: float = BETA,
     ):
         floor = ETA if min_retention is None else min_retention
-        problems = search_problems(floor, alpha, beta)
-        if allocation is not None and (floor, alpha, beta) != (ETA, 5.0, 1.5):
-            reason = (
-                "min_retention, alpha and beta belong to the search that it replaces"
-            )
+        search = partial(A2CSearch, min_retention=floor, alpha=alpha, beta=beta)
+        problems = [*problems_of(search)]
+        if allocation is not None and (floor, alpha, beta) != (ETA, ALPHA, BETA):
+            reason = "it replaces the search, which has min_retention, alpha and beta"
             problems.append(Problem("allocation", reason, "give them to the policy"))
         raise_any(option_problems(budget, post_prune_epochs), problems)
         super().__init__(
             reuse=reuse or GradientVote(),
-            allocation=allocation
-            or A2CSearch(min_retention=floor, alpha=alpha, beta=beta),
+            allocation=allocation or search(),
             budget=budget,
             post_prune_epochs=post_prune_epochs,
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from avalanche_isolation._errors import check_count, raise_any
+from avalanche_isolation._errors import problems_of, raise_any
 from avalanche_isolation.allocation import GradualPruning
 from avalanche_isolation.reuse import LearnedReuse
 from avalanche_isolation.training.isolation.checks import option_problems
@@ -20,11 +20,8 @@ class GRAPAPlusPlugin(IsolationPlugin):
         expected_tasks: int | None = None,
         post_prune_epochs: int | None = None,
     ):
-        tasks = 1 if expected_tasks is None else expected_tasks
-        raise_any(
-            option_problems(budget, post_prune_epochs),
-            check_count("expected_tasks", tasks),
-        )
+        problems = problems_of(lambda: GradualPruning(expected_tasks))
+        raise_any(option_problems(budget, post_prune_epochs), problems)
         super().__init__(
             reuse=LearnedReuse(warm_start=False),
             allocation=GradualPruning(expected_tasks),

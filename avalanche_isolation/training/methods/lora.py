@@ -38,9 +38,8 @@ class _Adapters(Gate):
 class _LowRankChanges(ReuseAll, stored_name="_LowRankChanges"):
     def __init__(self, rank: int):
         if not (isinstance(rank, int) and 1 <= rank <= 4096):
-            raise IsolationError.of(
-                "rank", f"{rank!r} is out of range", "give 1 to 4096"
-            )
+            reason = f"{rank!r} is out of range"
+            raise IsolationError.of("rank", reason, "give 1 to 4096")
         self.rank = rank
 
     def gate(self, trial: Trial) -> Gate | None:

@@ -1,14 +1,43 @@
 """PackNet (Mallya and Lazebnik, CVPR 2018) on this package's core."""
 
-from avalanche_isolation.reuse import ReuseAll
-from avalanche_isolation.training.methods.fixed_rate import AtFixedRate
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from typing_extensions import Unpack
+
+from avalanche_isolation.allocation import FixedRate
+from avalanche_isolation.reuse import ReuseAll, ReusePolicy
+from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
+from avalanche_isolation.training.signatures import StrategyOptions
 
 
-class IsolatedPackNet(AtFixedRate):
+class IsolatedPackNet(IsolatingStrategy):
     """PackNet in which each task has its own norms, biases and head.
 
-    A task reuses every frozen weight, and prunes the share ``rate`` of the free ones.
-    The last ``post_prune_epochs`` of ``train_epochs`` follow the pruning.
+    A task reuses every frozen weight, and prunes a fixed share of the free ones.
+
+    :param rate: The share of the free weights that is pruned, or one for each task.
+    :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default
+        is a third.
     """
 
-    _reuse = ReuseAll
+    _reuse: ClassVar[type[ReusePolicy]] = ReuseAll
+
+    def __init__(
+        self,
+        *,
+        rate: float | Sequence[float] = 0.75,
+        post_prune_epochs: int | None = None,
+        **options: Unpack[StrategyOptions],
+    ):
+        def plugin() -> IsolationPlugin:
+            return IsolationPlugin(
+                reuse=self._reuse(),
+                allocation=FixedRate(rate),
+                post_prune_epochs=post_prune_epochs,
+            )
+
+        super().__init__(isolation=plugin, **options)

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from avalanche_isolation.reuse import ReuseNone
 from avalanche_isolation.subnets import Gate, Layer, Trial
-from avalanche_isolation.training.methods.fixed_rate import AtFixedRate
+from avalanche_isolation.training.methods.packnet import IsolatedPackNet
 from avalanche_isolation.training.signatures import StrategyOptions
 
 _SMALL = 0.04  # Of the shared weights. Copies of a larger layer would spend the budget.
@@ -27,7 +27,7 @@ class _NoReuse(ReuseNone, stored_name="_NoReuse"):
         return _PrivateFirstLayer()
 
 
-class Partition(AtFixedRate):
+class Partition(IsolatedPackNet):
     """No reuse, a fixed pruning rate, and a whole first layer for each task.
 
     A method that reuses weights has to beat this to show that reuse helps. The first

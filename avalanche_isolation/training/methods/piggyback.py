@@ -42,9 +42,8 @@ class _Thresholded(Gate):
 class _LearnedMasks(ReuseAll, stored_name="_LearnedMasks"):
     def __init__(self, mask_lr: float):
         if not mask_lr > 0:
-            raise IsolationError.of(
-                "mask_lr", f"{mask_lr!r} is not positive", "give 1e-4"
-            )
+            reason = f"{mask_lr!r} is not positive"
+            raise IsolationError.of("mask_lr", reason, "give 1e-4")
         self.mask_lr = mask_lr
 
     def gate(self, trial: Trial) -> Gate | None:

@@ -61,9 +61,8 @@ class _TopScores(Gate):
 class _Supermasks(ReuseAll, stored_name="_Supermasks"):
     def __init__(self, rate: float):
         if not 0 <= rate < 1:
-            raise IsolationError.of(
-                "rate", f"{rate!r} is out of range", "give one in [0, 1)"
-            )
+            reason = f"{rate!r} is out of range"
+            raise IsolationError.of("rate", reason, "give one in [0, 1)")
         self.rate = rate
 
     def gate(self, trial: Trial) -> Gate | None:

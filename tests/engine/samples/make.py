@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from avalanche_isolation import GRAPA
-from avalanche_isolation.reuse.hypernetwork import GeneratedGates
 from avalanche_isolation.subnets.io.files import VERSION
+from avalanche_isolation.training.methods.growbrain import GeneratedGates
 from tests import helpers as h
 
 

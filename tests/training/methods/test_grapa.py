@@ -18,7 +18,7 @@ from avalanche_isolation.allocation import (
     LinearDecay,
     PruningEnv,
 )
-from avalanche_isolation.allocation.descriptors import sample_complexity, separability
+from avalanche_isolation.allocation.environment import sample_complexity, separability
 from avalanche_isolation.reuse import GradientVote, ReuseNone, ReusePolicy
 from tests import helpers as h
 

@@ -9,8 +9,8 @@ from torch import nn
 from avalanche_isolation import GRAPAPlus, RoutedAdaptCL
 from avalanche_isolation.allocation import FixedRate, GradualPruning
 from avalanche_isolation.reuse import LearnedReuse
-from avalanche_isolation.reuse.hypernetwork import GeneratedGates
 from avalanche_isolation.training import H2, WSN, LoRA, Partition, Piggyback, SupSup
+from avalanche_isolation.training.methods.growbrain import GeneratedGates
 from tests import helpers as h
 
 

@@ -6,12 +6,12 @@ from avalanche_isolation import allocation, reuse
 from avalanche_isolation.allocation.rising_thresholds import RisingThresholds
 from avalanche_isolation.allocation.scheduled_thresholds import ScheduledThresholds
 from avalanche_isolation.allocation.thresholds import Thresholds
-from avalanche_isolation.allocation.winning import WinningScores
-from avalanche_isolation.reuse.fisher_vote import FisherVote
-from avalanche_isolation.reuse.hypernetwork import GeneratedGates
 from avalanche_isolation.subnets import Gate
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.training import IsolatingStrategy, IsolationPlugin, baselines
+from avalanche_isolation.training.methods.growbrain import GeneratedGates
+from avalanche_isolation.training.methods.h2 import FisherVote
+from avalanche_isolation.training.methods.wsn import WinningScores
 from tests import helpers as h
 from tests.formats import runs
 
