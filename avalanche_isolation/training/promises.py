@@ -19,7 +19,7 @@ from avalanche_isolation.models import IsolatedModel, LightCNN
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.freezing import at_chance
 from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.training.isolation.data import Samples, labels_of
+from avalanche_isolation.training.stock.experiences import Samples, labels_of
 
 _SAMPLES = 128  # Of each task, whose outputs are compared.
 

@@ -13,7 +13,7 @@ from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.modules import running_norms
 from avalanche_isolation.training import NormCalibrationPlugin
 from avalanche_isolation.training.baselines import Independent, Joint
-from avalanche_isolation.training.isolation.data import Samples
+from avalanche_isolation.training.stock.experiences import Samples
 
 
 def _head(network: nn.Module) -> nn.Linear:

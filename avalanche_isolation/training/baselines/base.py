@@ -16,38 +16,32 @@ from typing_extensions import Required
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.heads import width_of
-from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.modules import running_norms
-from avalanche_isolation.subnets.objectives import (
-    Objective,
-    as_objective,
-    describe_objective,
-)
+from avalanche_isolation.subnets.objectives import Objective, as_objective
 from avalanche_isolation.subnets.precision import all_finite
-from avalanche_isolation.subnets.randomness import random_state, set_random_state
 from avalanche_isolation.training.baselines import checkpoints
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.per_task import PerTask
-from avalanche_isolation.training.isolation import other_plugins, stock_metrics
-from avalanche_isolation.training.isolation.data import (
+from avalanche_isolation.training.loop import BaseLoop
+from avalanche_isolation.training.norms import NormCalibrationPlugin, SingleSamplePlugin
+from avalanche_isolation.training.signatures import LoopOptions
+from avalanche_isolation.training.stock import metrics
+from avalanche_isolation.training.stock.experiences import (
+    collating,
     labels_of,
     position,
     prepared_targets,
 )
-from avalanche_isolation.training.loop import BaseLoop
-from avalanche_isolation.training.norms import NormCalibrationPlugin, SingleSamplePlugin
-from avalanche_isolation.training.signatures import (
-    LoopOptions,
-)
-
-_BUILD_ALIKE = "build the strategy as it was built then"
 
 
 class BaselineOptions(LoopOptions, total=False):
-    """The arguments of :class:`Baseline` but for ``model``, for ``Unpack``."""
+    """The arguments of :class:`Baseline`, for ``Unpack``."""
 
+    model: Required[nn.Module]
     optimizer: Required[Optimizer]
+    head: HeadPaths
     objective: str | Objective | None
     train_epochs: int
     plugins: Sequence[Any] | None
@@ -58,6 +52,7 @@ class Baseline(BaseLoop, Naive):
 
     :param model: A plain network.
     :param optimizer: Any optimizer over the network's parameters.
+    :param head: The path of the output layer, if it is not found by itself.
     :param objective: ``"classification"`` (the default), ``"multilabel"``,
         ``"regression"``, ``"segmentation"``, or an
         :class:`~avalanche_isolation.subnets.Objective`.
@@ -77,6 +72,7 @@ class Baseline(BaseLoop, Naive):
         *,
         model: nn.Module,
         optimizer: Optimizer,
+        head: HeadPaths = None,
         objective: str | Objective | None = None,
         criterion: Any = None,
         plugins: Sequence[Any] | None = None,
@@ -84,8 +80,11 @@ class Baseline(BaseLoop, Naive):
     ):
         objective = model.objective if isinstance(model, PerTask) else objective
         self.objective = as_objective(objective or "classification")
+        self._network, self._head_paths = model, head
+        model = self._model_for(model)
         # A single head under the user's own loss may have any targets.
-        self._any_targets = objective is None and criterion is not None
+        own_loss = objective is None and criterion is not None
+        self._any_targets = own_loss and not isinstance(model, PerTask)
         self._collate_options: dict[str, Any] = {}
         self._whole_output: Any = None
         super().__init__(
@@ -96,7 +95,11 @@ class Baseline(BaseLoop, Naive):
             plugins=[NormCalibrationPlugin(), SingleSamplePlugin(), *(plugins or ())],
             **kwargs,
         )
-        stock_metrics.suit_objective(self, self.objective)
+        metrics.suit_objective(self, self.objective)
+
+    def _model_for(self, network: nn.Module) -> nn.Module:
+        """The model that trains ``network``, with what the method adds to it."""
+        return network
 
     @property
     def told_experience(self) -> bool:
@@ -111,7 +114,7 @@ class Baseline(BaseLoop, Naive):
         super()._before_training_exp(**kwargs)
 
     def _loader(self, size: int, options: dict[str, Any]) -> Any:
-        self._collate_options = {k: v for k, v in options.items() if k == "collate_fn"}
+        self._collate_options = collating(options)
         return super()._loader(size, options)
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
@@ -150,7 +153,7 @@ class Baseline(BaseLoop, Naive):
         if isinstance(self._criterion, BasePlugin):  # It masks by class id itself.
             return super().criterion()
         output = self.mb_output  # A plugin may have edited it.
-        columns = tuple(range(width_of(output)))
+        columns = tuple(range(width_of(output, self.objective.axis)))
         if not isinstance(self._whole_output, Tensor | None):
             whole = batches.with_main_output(self._whole_output, output)
             output = batches.floats_as(whole, output.dtype)
@@ -184,43 +187,11 @@ class Baseline(BaseLoop, Naive):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, between experiences, what :meth:`restore` needs to carry on."""
-        saved = {
-            "method": self._stored_name,
-            "objective": describe_objective(self.objective)["name"],
-            "layout": self.model._heads_state()
-            if isinstance(self.model, PerTask)
-            else None,
-            "state": self.model.state_dict(),
-            "clock": vars(self.clock),
-            "schedule": other_plugins.schedule_state(self),
-            "random": random_state(),
-            "memory": self._extra_state(),
-        }
-        files.write(path, {"baseline": saved})
+        checkpoints.save(path, self)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file of :meth:`save`, in a new strategy built alike."""
-        place, saved = os.fspath(path), checkpoints.read(path)
-        own = self._stored_name, describe_objective(self.objective)["name"]
-        if (saved["method"], saved["objective"]) != own:
-            reason = f"it was saved by {saved['method']}, for {saved['objective']}"
-            raise refusal(place, reason, _BUILD_ALIKE)
-        if self.clock.train_exp_counter or getattr(self.model, "widths", None):
-            raise refusal("restore", "this strategy has trained", "build a new one")
-        try:
-            if isinstance(self.model, PerTask) and saved["layout"]:
-                self.model._load_heads_state(saved["layout"])
-            self.model.load_state_dict(saved["state"])
-            if saved["schedule"]:
-                other_plugins.set_schedule_state(self, saved["schedule"])
-        except (AttributeError, KeyError, RuntimeError, ValueError) as error:
-            reason = f"it does not fit this network, optimizer or scheduler ({error})"
-            raise refusal(place, reason, _BUILD_ALIKE) from error
-        self.model.to(self.device)
-        for counter, value in saved["clock"].items():
-            setattr(self.clock, counter, value)
-        self._load_extra_state(saved["memory"])
-        set_random_state(saved["random"])
+        checkpoints.restore(path, self)
 
     def _extra_state(self) -> dict[str, Tensor]:
         """Return what the method keeps outside the model."""

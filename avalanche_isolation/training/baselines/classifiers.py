@@ -15,6 +15,8 @@ from avalanche_isolation.training.baselines.frozen_features import (
 )
 
 _PENALTIES = (0.01, 0.1, 1.0, 10.0)  # RanPAC's, times the Gram matrix's mean diagonal.
+_FOLDS = 5  # As in RanPAC's paper, one sample in so many chooses the penalty.
+_JITTER = 1e-12  # Keeps a matrix solvable where all the features are 0.
 
 
 class _Means(Statistics):
@@ -22,7 +24,7 @@ class _Means(Statistics):
         return F.normalize(features)
 
     def classifier(self) -> tuple[Tensor, Tensor]:
-        return F.normalize(self.sums), 0 * self.counts
+        return F.normalize(self.sums), torch.zeros_like(self.counts)
 
 
 class NearestMean(OnFrozenFeatures, stored_name="NearestMean"):
@@ -54,7 +56,7 @@ class _Gaussians(Statistics):
         scatter = self.products - self.sums.T @ means
         covariance = scatter / self.counts.sum().clamp(min=1)
         variances = covariance.diagonal()
-        variances += self.shrinkage * variances.mean() + 1e-12
+        variances += self.shrinkage * variances.mean() + _JITTER
         weight = torch.linalg.solve(covariance, means.T).T
         return weight, -0.5 * (weight * means).sum(1)
 
@@ -97,12 +99,12 @@ class _RandomRidge(Statistics):
 
     def _solved(self, penalty: Tensor | float) -> Tensor:
         gram = self.gram.clone()
-        gram.diagonal().add_(penalty * self.gram.diagonal().mean() + 1e-12)
+        gram.diagonal().add_(penalty * self.gram.diagonal().mean() + _JITTER)
         return torch.cholesky_solve(self.sums.T, torch.linalg.cholesky(gram)).T
 
     def add(self, features: Tensor, y: Tensor) -> None:
-        """As in the paper, a fifth of the newest experience chooses the penalty."""
-        held = len(y) // 5
+        """Choose the penalty on a part of the newest experience, then count it all."""
+        held = len(y) // _FOLDS
         self._count(features[held:], y[held:])
         if held:
             goals = F.one_hot(y[:held], len(self.counts)).float()
@@ -116,7 +118,7 @@ class _RandomRidge(Statistics):
         self._count(features[:held], y[:held])
 
     def classifier(self) -> tuple[Tensor, Tensor]:
-        return self._solved(self.penalty), 0 * self.counts
+        return self._solved(self.penalty), torch.zeros_like(self.counts)
 
 
 class RanPAC(OnFrozenFeatures, stored_name="RanPAC"):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from torch import nn
-from typing_extensions import Required, Unpack
+from typing_extensions import Unpack
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.training.baselines.base import Baseline, BaselineOptions
 from avalanche_isolation.training.baselines.heads import TaskHeads
 
@@ -14,9 +13,7 @@ from avalanche_isolation.training.baselines.heads import TaskHeads
 class FineTuningOptions(BaselineOptions, total=False):
     """The arguments of :class:`FineTuning`, for ``Unpack``."""
 
-    model: Required[nn.Module]
     shared_head: bool
-    head: HeadPaths
 
 
 class FineTuning(Baseline, stored_name="FineTuning"):
@@ -24,20 +21,18 @@ class FineTuning(Baseline, stored_name="FineTuning"):
 
     :param shared_head: Keep the network's own single head, for streams without
         task labels. It must be wide enough for all their classes.
-    :param head: The path of the output layer, if it is not found by itself.
     """
 
     def __init__(
-        self,
-        *,
-        model: nn.Module,
-        shared_head: bool = False,
-        head: HeadPaths = None,
-        **options: Unpack[BaselineOptions],
+        self, *, shared_head: bool = False, **options: Unpack[BaselineOptions]
     ):
         if not isinstance(shared_head, bool):
             reason = f"{shared_head!r} is not a truth value"
             raise refusal("shared_head", reason, "give true or false")
-        if not shared_head:
-            model = TaskHeads(model, head, options.get("objective") or "classification")
-        super().__init__(model=model, **options)
+        self._shared_head = shared_head
+        super().__init__(**options)
+
+    def _model_for(self, network: nn.Module) -> nn.Module:
+        if self._shared_head:
+            return network
+        return TaskHeads(network, self._head_paths, self.objective)

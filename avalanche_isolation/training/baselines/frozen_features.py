@@ -13,14 +13,16 @@ from typing_extensions import Unpack
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.head_search import HeadPaths, guess_head
+from avalanche_isolation.subnets.head_search import guess_head
 from avalanche_isolation.subnets.heads import ABSENT
 from avalanche_isolation.subnets.modules import in_mode, running_norms
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training.baselines.base import Baseline, BaselineOptions
-from avalanche_isolation.training.isolation.data import Samples, labels_of
-
-_BATCH = 64  # The samples whose features are computed at once.
+from avalanche_isolation.training.stock.experiences import (
+    READING_BATCH,
+    Samples,
+    labels_of,
+)
 
 
 class Statistics(nn.Module):
@@ -88,20 +90,16 @@ class OnFrozenFeatures(Baseline):
         BatchNorm keeps its pretrained statistics, which later experiences need.
     """
 
-    def __init__(
-        self,
-        *,
-        model: nn.Module,
-        adapt: bool = False,
-        head: HeadPaths = None,
-        **options: Unpack[BaselineOptions],
-    ):
-        path = guess_head(model, head).paths[0]
-        if not isinstance(layer := model.get_submodule(path), nn.Linear):
+    def __init__(self, *, adapt: bool = False, **options: Unpack[BaselineOptions]):
+        super().__init__(**options)
+        self.adapt = adapt
+
+    def _model_for(self, network: nn.Module) -> nn.Module:
+        path = guess_head(network, self._head_paths).paths[0]
+        if not isinstance(layer := network.get_submodule(path), nn.Linear):
             raise refusal(path, "it is no linear layer", "name the head with head=")
         statistics = self._statistics(layer.in_features, layer.out_features)
-        super().__init__(model=_OnFeatures(model, path, statistics), **options)
-        self.adapt = adapt
+        return _OnFeatures(network, path, statistics)
 
     def _statistics(self, width: int, classes: int) -> Statistics:
         raise NotImplementedError
@@ -119,7 +117,7 @@ class OnFrozenFeatures(Baseline):
         self.dataloader = ()  # So nothing measures BatchNorm on later experiences.
         with seeded("features"):
             data = experience.dataset.eval()
-            samples = Samples(data, _BATCH, self.objective, self.device)
+            samples = Samples(data, READING_BATCH, self.objective, self.device)
             rows = [(self.model.features(x), y) for x, y in samples()]
         features, y = map(torch.cat, zip(*rows, strict=True))
         if int(y.max()) >= len(self.model.statistics.counts):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -52,7 +52,6 @@ class TaskHeads(PerTask):
         super().__init__(network, head, objective)
         self.body = network
         self.heads = nn.ModuleDict()
-        self._original: tuple[nn.Module, ...] = ()  # A tuple is no part of the model.
         self._take_original(guess_head(network, head))
 
     def _take_original(self, head: Head) -> None:
@@ -61,7 +60,7 @@ class TaskHeads(PerTask):
             raise refusal("head", reason, "put it in an nn.Sequential")
         bare = [name for name in head.axes if not Head(head.paths).holds(name)]
         self._places = [*head.paths, *bare]
-        self._original = (self._take_out().cpu(),)
+        self._original = (self._take_out().cpu(),)  # A tuple is no part of the model.
 
     def _take_out(self) -> nn.Module:
         parts = []
@@ -78,21 +77,18 @@ class TaskHeads(PerTask):
             put(self.body, place, part)
 
     @contextmanager
-    def _using(self, head: nn.Module) -> Iterator[None]:
+    def _using(self, head: nn.Module) -> Iterator[nn.Module]:
         self._put_in(head)
         try:
-            yield
+            yield self.body
         finally:
             self._take_out()
 
-    def _untrained_network(self) -> nn.Module:
-        if self._original:
-            self._put_in(self._original[0])
-            self._original = ()
-        return self.body
+    def _with_own_head(self) -> AbstractContextManager[nn.Module]:
+        return self._using(self._original[0])
 
     def _use_head(self, head: Head) -> None:
-        self._untrained_network()
+        self._put_in(self._original[0])
         self._take_original(head)
         super()._use_head(head)
 
@@ -117,8 +113,8 @@ class TaskHeads(PerTask):
     def _output(self, x: Inputs, task: int) -> Any:
         if self._linear_heads:  # Format version 1 put them after the whole body.
             return self.heads[str(task)](batches.call(self.body, x))
-        with self._using(self.heads[str(task)]):
-            return batches.call(self.body, x)
+        with self._using(self.heads[str(task)]) as network:
+            return batches.call(network, x)
 
     def forward_all_tasks(self, x: Inputs) -> dict[int, Tensor]:
         if not (self._head and self._head.direct and len(self._places) == 1):

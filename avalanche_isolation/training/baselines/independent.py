@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -19,14 +20,14 @@ from avalanche_isolation.training.baselines.per_task import PerTask
 class _SeparateNetworks(PerTask):
     by_experience = True
 
-    def __init__(self, network: nn.Module, head: HeadPaths, objective: str | Objective):
+    def __init__(self, network: nn.Module, head: HeadPaths, objective: Objective):
         super().__init__(network, head, objective)
         self.networks = nn.ModuleList([network])
         # In a tuple, so that the untrained copy is no part of the model's size.
         self._initial: tuple[nn.Module, ...] = ()
 
-    def _untrained_network(self) -> nn.Module:
-        return self.networks[0]
+    def _with_own_head(self) -> AbstractContextManager[nn.Module]:
+        return nullcontext(self.networks[0])
 
     def add(self, task: int, width: int) -> None:
         super().add(task, width)
@@ -47,33 +48,25 @@ class Independent(Baseline, stored_name="Independent"):
 
     It is told the experience of every test sample, also where the stream has no
     task labels: ``strategy.model(x, i)`` runs the network of experience ``i``.
-
-    :param head: The path of the output layer, if it is not found by itself.
     """
 
-    optimized_param_id: Any
     _needs_whole_tasks = True
 
-    def __init__(
-        self,
-        *,
-        model: nn.Module,
-        head: HeadPaths = None,
-        **options: Unpack[BaselineOptions],
-    ):
-        objective = options.get("objective") or "classification"
-        super().__init__(model=_SeparateNetworks(model, head, objective), **options)
-        self.optimized_param_id = dict(model.named_parameters())
+    def __init__(self, **options: Unpack[BaselineOptions]):
+        super().__init__(**options)
+        self.optimized_param_id: Any = dict(self._network.named_parameters())
+
+    def _model_for(self, network: nn.Module) -> nn.Module:
+        return _SeparateNetworks(network, self._head_paths, self.objective)
 
     def make_optimizer(self, **kwargs: Any) -> None:
         # The new network's parameters take the groups of their namesakes, and the
         # optimizer lets go of the finished ones.
-        last, groups = self.model.networks[-1], self.optimizer.param_groups
+        groups, namesakes = self.optimizer.param_groups, self.optimized_param_id or {}
         place = {id(p): group for group in groups for p in group["params"]}
         for group in groups:
             group["params"] = []
-        for name, parameter in last.named_parameters():
-            group = place.get(id(self.optimized_param_id.get(name)), groups[0])
-            group["params"].append(parameter)
-        self.optimized_param_id = dict(last.named_parameters())
+        self.optimized_param_id = dict(self.model.networks[-1].named_parameters())
+        for name, parameter in self.optimized_param_id.items():
+            place.get(id(namesakes.get(name)), groups[0])["params"].append(parameter)
         self.optimizer.state.clear()

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.subnets.objectives import Classification, Segmentation
 from avalanche_isolation.training import loaders
 from avalanche_isolation.training.baselines.fine_tuning import FineTuning
 from avalanche_isolation.training.baselines.heads import TaskHeads
@@ -51,7 +50,7 @@ class Joint(FineTuning, stored_name="Joint"):
                     super().model_adaptation(model)
             finally:
                 self.experience = last
-            by_column = not isinstance(self.objective, Classification | Segmentation)
+            by_column = not self.objective.targets_are_class_ids
             if by_column and len(set(self.model.widths.values())) > 1:
                 reason = "its tasks have unequal numbers of outputs"
                 remedy = "use Independent, as such targets cannot share a batch"

@@ -19,12 +19,12 @@ from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.devices import constant
 from avalanche_isolation.subnets.modules import clone
-from avalanche_isolation.subnets.objectives import Classification, as_objective
+from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.training.baselines.fine_tuning import (
     FineTuning,
     FineTuningOptions,
 )
-from avalanche_isolation.training.isolation.data import labels_of, outputs_of
+from avalanche_isolation.training.stock.experiences import labels_of, outputs_of
 
 
 class _MainOutput(nn.Module):
@@ -76,7 +76,7 @@ class FairLwF(FineTuning, stored_name="FairLwF"):
             check_number("temperature", temperature, "(0, inf)"),
         )
         objective = options.get("objective")
-        if objective and not isinstance(as_objective(objective), Classification):
+        if objective and not as_objective(objective).exclusive_classes:
             reason = "LwF distils class probabilities, which only classification has"
             raise refusal("objective", reason, "use FairEWC (ewc in a study)")
         plugin = _Distilling()

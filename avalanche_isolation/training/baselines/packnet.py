@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from avalanche.models.packnet import PackNetPlugin, WeightAndBiasPackNetModule
@@ -18,19 +19,15 @@ from avalanche_isolation._errors import (
     refusal,
 )
 from avalanche_isolation.subnets.batches import Inputs
-from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head
 from avalanche_isolation.subnets.modules import running_norms, slots
-from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training.baselines.base import (
-    Baseline,
-    BaselineOptions,
-)
+from avalanche_isolation.training.baselines.base import Baseline, BaselineOptions
 from avalanche_isolation.training.baselines.heads import TaskHeads
 from avalanche_isolation.training.baselines.per_task import put
 from avalanche_isolation.training.loop import EPOCHS
 
 _MOST_TASKS = 254  # Avalanche keeps owners in a byte, and 255 marks a pruned weight.
+_PARTS = 3  # One of so many epochs follows the pruning, as in IsolatedPackNet.
 
 
 class _PackedLayer(WeightAndBiasPackNetModule):
@@ -61,10 +58,7 @@ class _PackedNetwork(TaskHeads):
     """Avalanche's packed layers in the body, and the heads outside it."""
 
     by_experience = True
-
-    def __init__(self, network: nn.Module, head: HeadPaths, objective: str | Objective):
-        super().__init__(network, head, objective)
-        self._layers: list[Any] = []
+    _layers: Sequence[Any] = ()
 
     def _use_head(self, head: Head) -> None:
         super()._use_head(head)
@@ -139,7 +133,6 @@ class FairPackNet(Baseline, stored_name="FairPackNet"):
     :param rate: Prune this share of the free weights every time instead.
     :param post_prune_epochs: How many of ``train_epochs`` follow the pruning, by
         default a third.
-    :param head: The path of the output layer, if it is not found by itself.
     """
 
     _needs_whole_tasks = True
@@ -147,16 +140,14 @@ class FairPackNet(Baseline, stored_name="FairPackNet"):
     def __init__(
         self,
         *,
-        model: nn.Module,
         expected_tasks: int,
         rate: float | None = None,
         post_prune_epochs: int | None = None,
-        head: HeadPaths = None,
         **options: Unpack[BaselineOptions],
     ):
         epochs = options.get("train_epochs", EPOCHS)
         if post_prune_epochs is None:
-            post_prune_epochs = min(max(epochs // 3, 1), epochs - 1)
+            post_prune_epochs = min(max(epochs // _PARTS, 1), epochs - 1)
         problems = check_count("post_prune_epochs", post_prune_epochs, 0) or (
             check_number("post_prune_epochs", post_prune_epochs, f"[0, {epochs})")
         )
@@ -176,8 +167,10 @@ class FairPackNet(Baseline, stored_name="FairPackNet"):
         ]
         plugin = _Pruning(post_prune_epochs, self._pruning_rates)
         options["plugins"] = [*(options.get("plugins") or ()), plugin]
-        objective = options.get("objective") or "classification"
-        super().__init__(model=_PackedNetwork(model, head, objective), **options)
+        super().__init__(**options)
+
+    def _model_for(self, network: nn.Module) -> nn.Module:
+        return _PackedNetwork(network, self._head_paths, self.objective)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         if self.clock.train_exp_counter >= len(self._pruning_rates):

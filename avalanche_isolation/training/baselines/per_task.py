@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -23,15 +24,11 @@ from avalanche_isolation.subnets.head_search import (
     run_on,
 )
 from avalanche_isolation.subnets.heads import Head, pad_outputs, width_of
+from avalanche_isolation.subnets.io import names
 from avalanche_isolation.subnets.modules import in_mode, named_tensors
-from avalanche_isolation.subnets.objectives import (
-    Classification,
-    Objective,
-    Segmentation,
-    as_objective,
-)
+from avalanche_isolation.subnets.objectives import Objective, as_objective
 from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.training.isolation.data import (
+from avalanche_isolation.training.stock.experiences import (
     Samples,
     labels_of,
     outputs_of,
@@ -61,11 +58,10 @@ class PerTask(MultiTaskModule):
         # As in format version 1, each head is a new nn.Linear with a bias.
         self._linear_heads = False
         self._collate_options: Mapping[str, Any] = {}
-        self._evaluated_width = 1
-        self._trailing_shape: tuple[int, ...] = ()
+        self._evaluated_shape: tuple[int, ...] = (1,)  # Of one sample's output.
 
-    def _untrained_network(self) -> nn.Module:
-        """The user's network, with its own head in it."""
+    def _with_own_head(self) -> AbstractContextManager[nn.Module]:
+        """A block in which the user's network has its own head in it."""
         raise NotImplementedError
 
     def _use_head(self, head: Head) -> None:
@@ -99,22 +95,23 @@ class PerTask(MultiTaskModule):
 
     def _find_head(self, x: Inputs) -> None:
         device = next(self.parameters(), torch.empty(0)).device
-        network = self._untrained_network().to(device)
         rows = torch.arange(_SAMPLES) % batches.count(x)
         x = batches.move(batches.select(x, rows), device)
-        guess = guess_head(network, self._paths)
-        with torch.no_grad(), in_mode(list(network.modules()), False):
-            run_on(network, x)  # Lazy layers get their shapes.
-        for path in guess.paths:  # A frozen network still learns a head for each task.
-            network.get_submodule(path).requires_grad_(True)
-        head, _ = find_head(network, x, self._paths)
-        self._use_head(
-            head if head.paths or head.axes else replace(head, paths=guess.paths)
-        )
+        with self._with_own_head() as network:
+            guess = guess_head(network.to(device), self._paths)
+            with torch.no_grad(), in_mode(list(network.modules()), False):
+                run_on(network, x)  # Lazy layers get their shapes.
+            for path in guess.paths:  # A frozen network still learns its heads.
+                network.get_submodule(path).requires_grad_(True)
+            head, _ = find_head(network, x, self._paths, axis=self.objective.axis)
+        found = head.paths or head.axes
+        self._use_head(head if found else replace(head, paths=guess.paths))
 
-    def _batch(self, experience: CLExperience) -> tuple[Inputs, Tensor]:
+    def _sample(self, experience: CLExperience) -> tuple[Inputs, Tensor, Any]:
+        """A few inputs, their targets, and the outputs that the experience needs."""
         data, options = experience.dataset.eval(), self._collate_options
-        return next(Samples(data, _SAMPLES, self.objective, options=options)())
+        x, y = next(Samples(data, _SAMPLES, self.objective, options=options)())
+        return x, y, outputs_of(experience, self.objective, y, options)
 
     def adaptation(self, experience: CLExperience) -> None:
         tasks = [position(experience)] if self.by_experience else labels_of(experience)
@@ -122,8 +119,7 @@ class PerTask(MultiTaskModule):
             self._note_output_shape(experience, tasks)
             return
         with seeded("head", torch.initial_seed()):
-            x, y = self._batch(experience)
-            outputs = outputs_of(experience, self.objective, y, self._collate_options)
+            x, _, outputs = self._sample(experience)
             if self._head is None:
                 self._find_head(x)
         assert self._head is not None
@@ -143,18 +139,15 @@ class PerTask(MultiTaskModule):
     def _note_output_shape(self, experience: CLExperience, tasks: list[int]) -> None:
         """Note the shape of the outputs that an evaluation needs."""
         unknown = any(task not in self.widths for task in tasks)
-        self._evaluated_width, self._trailing_shape = 1, ()
-        if not len(experience.dataset):
-            return
-        if unknown or isinstance(self.objective, Classification):
+        self._evaluated_shape = (1,)
+        if len(experience.dataset) and (unknown or self.objective.exclusive_classes):
             with seeded("evaluation"):
-                y = self._batch(experience)[1]
-                outputs = outputs_of(
-                    experience, self.objective, y, self._collate_options
-                )
-            if outputs is None or isinstance(self.objective, Segmentation):
-                self._trailing_shape = tuple(y.shape[1 if outputs else 2 :])
-            self._evaluated_width = outputs[-1] + 1 if outputs else width_of(y)
+                _, y, outputs = self._sample(experience)
+            if not outputs:  # A target has the shape of an output.
+                self._evaluated_shape = width_of(y), *y.shape[2:]
+            else:
+                pixels = y.shape[1:] if self.objective.per_pixel else ()
+                self._evaluated_shape = outputs[-1] + 1, *pixels
 
     def logits(self, x: Inputs, task: int) -> Tensor:
         """The main output for a known task."""
@@ -162,17 +155,14 @@ class PerTask(MultiTaskModule):
 
     def _answer(self, x: Inputs, task: int) -> Any:
         """The network's whole output for any task."""
-        width = self._evaluated_width
         if task not in self.widths:
             device = batches.main_input(x).device
-            return torch.zeros(
-                batches.count(x), width, *self._trailing_shape, device=device
-            )
+            return torch.zeros(batches.count(x), *self._evaluated_shape, device=device)
         output = self._output(x, task)
         logits = batches.main_output(output)
-        if not self.training and isinstance(self.objective, Classification):
+        if not self.training and self.objective.exclusive_classes:
             # Avalanche pads with 0, which can beat real logits.
-            logits = pad_outputs(logits, width)
+            logits = pad_outputs(logits, self._evaluated_shape[0])
         return batches.with_main_output(output, logits)
 
     def forward_single_task(self, x: Inputs, task_label: int) -> Tensor:
@@ -200,27 +190,27 @@ class PerTask(MultiTaskModule):
 
     def _heads_state(self) -> dict[str, Any]:
         """What :meth:`_load_heads_state` needs to give another model these tasks."""
-        head = self._head
-        return {
-            "head": head
-            and {
-                "paths": head.paths,
-                "width": head.width,
-                "axes": dict(head.axes),
-                "by_bias": head.by_bias,
-                "direct": head.direct,
-            },
-            "linear_heads": self._linear_heads,
-            "widths": list(self.widths.items()),
+        head = self._head and {
+            "paths": self._head.paths,
+            "width": self._head.width,
+            "axes": dict(self._head.axes),
+            "by_bias": self._head.by_bias,
+            "direct": self._head.direct,
         }
+        with self._with_own_head() as network:
+            head = names.renamed(head, names.stored_names(network))
+        widths = list(self.widths.items())
+        return {"head": head, "linear_heads": self._linear_heads, "widths": widths}
 
     def _load_heads_state(self, layout: Mapping[str, Any]) -> None:
         self._linear_heads = layout["linear_heads"]
-        if head := layout["head"]:
-            keys = "paths", "width", "axes", "by_bias", "direct"
-            self._use_head(Head(*(head[key] for key in keys)))
-        elif self._linear_heads:
-            self._use_head(_last_linear(self._untrained_network(), self._paths))
+        with self._with_own_head() as network:
+            head = _last_linear(network, self._paths) if self._linear_heads else None
+            if saved := names.renamed(layout["head"], names.present_names(network)):
+                keys = "paths", "width", "axes", "by_bias", "direct"
+                head = Head(*(saved[key] for key in keys))
+        if head is not None:
+            self._use_head(head)
         for task, width in layout["widths"]:
             self.add(task, width)
 

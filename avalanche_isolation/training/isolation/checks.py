@@ -18,9 +18,9 @@ from avalanche.training.templates import SupervisedTemplate
 from avalanche_isolation._errors import Problem, check_count, check_number
 from avalanche_isolation.engine.checks import task_problems
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation.data import described, labels_of
 from avalanche_isolation.training.isolation.starting import StrategyLoop
 from avalanche_isolation.training.loop import BaseLoop
+from avalanche_isolation.training.stock.experiences import described, labels_of
 
 _REGULARISERS = (
     AGEMPlugin,

@@ -12,8 +12,11 @@ from avalanche_isolation.engine.checks import budget_problems, optimizer_problem
 from avalanche_isolation.engine.trainer import TaskTrainer
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import checks, other_plugins
-from avalanche_isolation.training.isolation.data import (
+from avalanche_isolation.training.isolation import checks
+from avalanche_isolation.training.isolation.starting import StrategyLoop
+from avalanche_isolation.training.loop import step_options
+from avalanche_isolation.training.stock import plugins
+from avalanche_isolation.training.stock.experiences import (
     Samples,
     Split,
     collating,
@@ -21,8 +24,6 @@ from avalanche_isolation.training.isolation.data import (
     labels_of,
     outputs_of,
 )
-from avalanche_isolation.training.isolation.starting import StrategyLoop
-from avalanche_isolation.training.loop import step_options
 
 _LEAST_EVAL_BATCH = 64  # Smaller batches would only make scoring slower.
 
@@ -117,7 +118,7 @@ class EpochDriver:
             samples=len(split.own),
             steps=steps,
         )
-        other_plugins.restart_early_stopping(strategy, self.trainer.task.label)
+        plugins.restart_early_stopping(strategy, self.trainer.task.label)
 
     def _prune(self, trainer: TaskTrainer) -> None:
         plain = self._plain_samples(self.strategy.experience.dataset)
@@ -133,8 +134,8 @@ class EpochDriver:
             self._prune(trainer)
             if len(split.rest) < len(split.whole):
                 split.training = list(range(len(split.whole)))
-                other_plugins.train_on(strategy, split.whole, self.arguments)
-            other_plugins.restart_early_stopping(strategy, trainer.task.label)
+                plugins.train_on(strategy, split.whole, self.arguments)
+            plugins.restart_early_stopping(strategy, trainer.task.label)
 
     def step(self) -> None:
         """Called before each step of the strategy's optimizer."""

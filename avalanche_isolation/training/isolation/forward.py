@@ -16,7 +16,7 @@ from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.devices import constant
 from avalanche_isolation.subnets.heads import ABSENT, width_of
-from avalanche_isolation.training.isolation.data import prepared_targets
+from avalanche_isolation.training.stock.experiences import prepared_targets
 
 #: The evaluation loss of a sample whose subnetwork lacks its class: the cross-entropy
 #: at a probability of 1 in 10,000.

@@ -15,13 +15,13 @@ from avalanche_isolation.engine.trainer import TaskTrainer
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training.isolation import checks
-from avalanche_isolation.training.isolation.data import (
+from avalanche_isolation.training.isolation.starting import StrategyLoop
+from avalanche_isolation.training.stock.experiences import (
     Samples,
     collating,
     described,
     labels_of,
 )
-from avalanche_isolation.training.isolation.starting import StrategyLoop
 
 
 class OnlineDriver:

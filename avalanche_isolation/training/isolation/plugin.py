@@ -20,12 +20,13 @@ from avalanche_isolation.subnets.randomness import (
     set_random_state,
 )
 from avalanche_isolation.subnets.records import TaskRecord
-from avalanche_isolation.training.isolation import checks, other_plugins, stock_metrics
-from avalanche_isolation.training.isolation.data import position
+from avalanche_isolation.training.isolation import checks, stock_metrics
 from avalanche_isolation.training.isolation.epochs import EpochDriver
 from avalanche_isolation.training.isolation.forward import TaskCriterion, TaskForward
 from avalanche_isolation.training.isolation.online import OnlineDriver
 from avalanche_isolation.training.isolation.starting import StrategyLoop
+from avalanche_isolation.training.stock import plugins
+from avalanche_isolation.training.stock.experiences import position
 
 
 class IsolationPlugin(SupervisedPlugin):
@@ -94,13 +95,13 @@ class IsolationPlugin(SupervisedPlugin):
         return {
             "reuse": self.reuse.state_dict(),
             "allocation": self.allocation.state_dict(),
-            "schedule": other_plugins.schedule_state(strategy),
+            "schedule": plugins.schedule_state(strategy),
             "clock": dict(vars(strategy.clock)),
             "random": random_state(),
         }
 
     def _set_state(self, strategy: SupervisedTemplate, state: dict[str, Any]) -> None:
-        other_plugins.set_schedule_state(strategy, state["schedule"])
+        plugins.set_schedule_state(strategy, state["schedule"])
         self.reuse.load_state_dict(state["reuse"])
         self.allocation.load_state_dict(state["allocation"])
         vars(strategy.clock).update(state["clock"])
@@ -162,7 +163,7 @@ class IsolationPlugin(SupervisedPlugin):
 
     def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._undo is not None or self._frozen_count:
-            with other_plugins.keeping_edits(strategy, self._groups):
+            with plugins.keeping_edits(strategy, self._groups):
                 self._recover(strategy)
         self._attach(strategy)
         stock_metrics.prepare(strategy)
@@ -234,7 +235,7 @@ class IsolationPlugin(SupervisedPlugin):
 
     def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._attach(strategy)
-        stock_metrics.before_eval(strategy)
+        stock_metrics.prepare(strategy, evaluating=True)
         self._random = random_state()
         trained = strategy.experience if isinstance(self._driver, EpochDriver) else None
         self._position = None if trained is None else position(trained)

@@ -13,14 +13,14 @@ from avalanche_isolation.engine import state
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.subnets.io.records import records_from_tree, records_tree
 from avalanche_isolation.subnets.randomness import set_random_state
-from avalanche_isolation.training.isolation import metric_history, other_plugins
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
+from avalanche_isolation.training.stock import history, plugins
 
 _AS_THEN = "build the strategy as it was built then"
 
 
 def _method(strategy: SupervisedTemplate, plugin: IsolationPlugin) -> str:
-    schedule = other_plugins.schedule_state(strategy)
+    schedule = plugins.schedule_state(strategy)
     return (
         f"{plugin.reuse.stored_name}, {plugin.allocation.stored_name}, "
         f"{type(strategy.optimizer).__name__}, "
@@ -44,7 +44,7 @@ def save(
     run = plugin._state(strategy) | {
         "method": _method(strategy, plugin),
         "records": records_tree(plugin.records),
-        "metrics": metric_history.history(strategy),
+        "metrics": history.history_state(strategy, engine.store),
         "online": plugin._online and plugin._online.tasks.state_dict(),
     }
     state.save(path, engine.finished, engine.module, run=run)
@@ -70,9 +70,9 @@ def restore(
     plugin.records = records_from_tree(run["records"])
     model._adopt(module, loaded)
     if module is not network:
-        other_plugins.swap_network(strategy, network, module)
+        plugins.swap_network(strategy, network, module)
     plugin._online = None
     if run.get("online"):
         plugin._online_driver(strategy).tasks.load_state_dict(run["online"])
     set_random_state(run["random"])
-    metric_history.set_history(strategy, run.get("metrics", {}))
+    history.start_history(strategy, loaded.store, run.get("metrics", {}))

@@ -19,7 +19,8 @@ from avalanche.evaluation import metrics as stock
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 
-from avalanche_isolation.training.isolation.data import position
+from avalanche_isolation.subnets.store.tasks import TaskStore
+from avalanche_isolation.training.stock.experiences import position
 
 _STARTED = "_history_started"  # Set on a metric whose history is accounted for.
 # Each metric's attributes that hold its history. A file has them under these names.
@@ -112,9 +113,8 @@ def _set_state(metric: Any, state: Mapping[str, Any]) -> None:
         setattr(holder, name, _from_plain(state[path]))
 
 
-def _unknown_past(strategy: SupervisedTemplate) -> dict[str, Any]:
+def _unknown_past(store: TaskStore) -> dict[str, Any]:
     """The history of a model whose tasks were trained in order and never evaluated."""
-    store = strategy.model.engine.store
     count, seen, splits = store.next_id, set[int](), {}
     for index, subnetwork in store.subnetworks.items():
         splits[index] = seen = seen | set(subnetwork.classes)
@@ -136,29 +136,33 @@ def _unknown_past(strategy: SupervisedTemplate) -> dict[str, Any]:
     }
 
 
-def _start_late(strategy: SupervisedTemplate, metrics: Mapping[str, Any]) -> None:
-    for metric in metrics.values():
-        _set_state(metric, _unknown_past(strategy) if _paths(metric) else {})
-    if metrics and strategy.model.engine.store.next_id:
-        warnings.warn(
-            f"The model's earlier tasks were not measured by {', '.join(metrics)}. "
-            "Values that need those measurements are NaN, and AMCA starts again. To "
-            "keep them, save and restore a strategy that has these metrics.",
-            stacklevel=2,
-        )
+def start_history(
+    strategy: SupervisedTemplate,
+    store: TaskStore,
+    saved: Mapping[str, Any] | None = None,
+) -> None:
+    """Account for the tasks that ``store`` had before a metric first saw it.
 
-
-def start_history(strategy: SupervisedTemplate) -> None:
-    """Account for tasks that the model had before a metric first saw it."""
-    metrics = _remembering(strategy)
-    if strategy.model.engine.store.next_id:
-        new = {name: m for name, m in metrics.items() if not hasattr(m, _STARTED)}
-        _start_late(strategy, new)
-    for metric in metrics.values():
+    :param saved: What :func:`history_state` gave, if a run is being restored.
+    """
+    late = []
+    for name, metric in _remembering(strategy).items():
+        if saved and name in saved:
+            _set_state(metric, saved[name])
+        elif saved is not None or (store.next_id and not hasattr(metric, _STARTED)):
+            _set_state(metric, _unknown_past(store) if _paths(metric) else {})
+            late.append(name)
         setattr(metric, _STARTED, True)
         if isinstance(metric, stock.GenericExperienceForwardTransfer):
             transfer = metric.forward_transfer
             transfer.initial = _NaNIfMissing(transfer.initial)
+    if late and store.next_id:
+        warnings.warn(
+            f"The model's earlier tasks were not measured by {', '.join(late)}. "
+            "Values that need those measurements are NaN, and AMCA starts again. To "
+            "keep them, save and restore a strategy that has these metrics.",
+            stacklevel=2,
+        )
 
 
 def close_experience(strategy: SupervisedTemplate) -> None:
@@ -174,22 +178,12 @@ def close_experience(strategy: SupervisedTemplate) -> None:
             initial.setdefault(last, math.nan)
 
 
-def history(strategy: SupervisedTemplate) -> dict[str, Any]:
-    """What :func:`set_history` needs."""
-    start_history(strategy)
+def history_state(strategy: SupervisedTemplate, store: TaskStore) -> dict[str, Any]:
+    """What the metrics remember, for a file."""
+    start_history(strategy, store)
     return {
         name: _amca_state(metric)
         if isinstance(metric, stock.AMCAPluginMetric)
         else {path: _to_plain(attrgetter(path)(metric)) for path in _paths(metric)}
         for name, metric in _remembering(strategy).items()
     }
-
-
-def set_history(strategy: SupervisedTemplate, saved: Mapping[str, Any]) -> None:
-    """Put back what :func:`history` gave, once the model is restored."""
-    metrics = _remembering(strategy)
-    for name, metric in metrics.items():
-        setattr(metric, _STARTED, True)
-        if name in saved:
-            _set_state(metric, saved[name])
-    _start_late(strategy, {n: m for n, m in metrics.items() if n not in saved})

@@ -17,7 +17,10 @@ from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.training import loaders
 
-_HELD_OUT = 0.1  # The share on which searches score, and Graft validates.
+#: The batch size of a pass that only reads. Smaller batches would be slower.
+READING_BATCH = 64
+# The share on which searches score and Graft validates. Training hardly misses it.
+_HELD_OUT = 0.1
 
 
 def prepared_targets(y: Any, objective: Objective) -> Tensor:
@@ -48,7 +51,9 @@ def outputs_of(
         classes = objective.outputs([objective.targets(ids)]) or ()
         if set(objective.outputs([y]) or ()) <= set(classes):
             return list(classes)
-    samples = Samples(experience.dataset.eval(), 64, objective, options=options)
+    samples = Samples(
+        experience.dataset.eval(), READING_BATCH, objective, options=options
+    )
     outputs = objective.outputs(targets for _, targets in samples())
     return None if outputs is None else sorted(outputs)
 

@@ -1,0 +1,1 @@
+"""Avalanche's own experiences, metrics and plugins, as our strategies need them."""
