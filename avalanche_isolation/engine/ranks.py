@@ -47,9 +47,7 @@ class GroupRanks(Ranks):
 
     def __post_init__(self) -> None:
         if self.device.type == "cuda" and self.device.index is not None:
-            torch.cuda.set_device(
-                self.device
-            )  # NCCL sends objects from the current one.
+            torch.cuda.set_device(self.device)  # NCCL sends from the current one.
 
     @property
     def count(self) -> int:  # type: ignore[override]

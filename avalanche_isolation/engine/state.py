@@ -40,7 +40,8 @@ ROUTERS = {router.name: router for router in (ClassStatistics(), InputStatistics
 _MOST_DIFFERENCES = 5  # An error lists no more.
 
 
-def _head_tree(head: Head) -> Tree:
+def head_tree(head: Head) -> Tree:
+    """What a file says of a head."""
     return {
         "paths": head.paths,
         "width": head.width,
@@ -50,7 +51,8 @@ def _head_tree(head: Head) -> Tree:
     }
 
 
-def _head(saved: Tree, width: int) -> Head:
+def head_from_tree(saved: Tree, width: int) -> Head:
+    """Undo :func:`head_tree`."""
     return Head(saved["paths"], width, saved["axes"], saved["by_bias"], saved["direct"])
 
 
@@ -135,7 +137,7 @@ def model_tree(
             "shared": layout.shared,
             "private": layout.private,
             "frozen": layout.frozen,
-            "head": _head_tree(layout.head),
+            "head": head_tree(layout.head),
             "calling": _calling_tree(layout.calling),
         },
         "sharing": store.sharing.stored(),
@@ -201,7 +203,9 @@ def load_model(
     if width is None:  # Version 1 did not store that of a tied head.
         width = len(module.get_parameter(f"{saved['head']['paths'][0]}.weight"))
     roles = saved["shared"], saved["private"], saved["frozen"]
-    layout = Layout(*roles, _head(saved["head"], width), _calling(saved["calling"]))
+    layout = Layout(
+        *roles, head_from_tree(saved["head"], width), _calling(saved["calling"])
+    )
     skeleton = skeleton_of(module)
     for name, parameter in skeleton.named_parameters():
         parameter.requires_grad_(name not in layout.frozen)
@@ -226,7 +230,7 @@ def task_tree(predictor: Predictor, index: int, module: nn.Module) -> Tree:
     """One classifier on a base that never changes, without that base."""
     store = predictor.store
     tree = {
-        "head": _head_tree(store.layout.head),
+        "head": head_tree(store.layout.head),
         "calling": _calling_tree(store.layout.calling),
         "sharing": store.sharing.stored(),
         "router": predictor.router and predictor.router.name,
@@ -251,7 +255,7 @@ def load_tasks(trees: Sequence[tuple[str, int, Tree]], base: nn.Module) -> Predi
             raise refusal(file, reason, f"install {release}, which learned the task")
     first = trees[0][2]
     widths = (given[name].shape[axis] for name, axis in first["head"]["axes"].items())
-    head = _head(first["head"], next(widths, first["head"]["width"]))
+    head = head_from_tree(first["head"], next(widths, first["head"]["width"]))
     layout = analyse(base, head, _calling(first["calling"]))
     sharing = Sharing.from_stored(first["sharing"])
     values = {name: given[name].detach() for name in layout.shared}

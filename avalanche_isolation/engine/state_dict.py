@@ -50,13 +50,11 @@ def load_entries(
         remedy = "load a plain network's weights into it before wrapping it"
         raise refusal(_PLACE, "it is not the state of an IsolatedModel", remedy)
     header = json.loads(ours[_HEADER].cpu().numpy().tobytes())
-    tree, present = (
-        files.unflatten(header, ours, _PLACE),
-        names.present_names(engine.module),
-    )
+    tree = files.unflatten(header, ours, _PLACE)
+    present = names.present_names(engine.module)
     if not _resume_active(engine, names.renamed(tree.get("active"), present)):
         restore(tree, _PLACE)
-    for stored, name in names.present_names(engine.module).items():
+    for stored, name in present.items():
         if scratch + stored in given:
             given[scratch + name] = given.pop(scratch + stored)
     # The scratch head has the width of the task trained last, which nothing needs.

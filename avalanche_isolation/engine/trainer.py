@@ -36,7 +36,7 @@ from avalanche_isolation.subnets.store.cache import ModuleCache
 from avalanche_isolation.subnets.store.sharing import SharedBase
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
-_CALIBRATION_BATCHES = 16  # The norms' final statistics are a mean over so many.
+CALIBRATION_BATCHES = 16  # The norms' final statistics are a mean over so many.
 _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
 _CHECK_SAMPLES = 128  # Enough to tell a frozen task's score from chance.
 
@@ -272,7 +272,7 @@ class TaskTrainer:
         self._check_active()
         with self._trial("calibration") as trial:
             inputs = (x for x, y in trial.batches() if len(y) > 1)
-            task.calibrate(itertools.islice(inputs, _CALIBRATION_BATCHES))
+            task.calibrate(itertools.islice(inputs, CALIBRATION_BATCHES))
         for place, policy in enumerate(self._policies):
             with self._trial("finish", place) as trial:
                 policy.finish(trial)

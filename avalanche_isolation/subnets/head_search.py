@@ -26,6 +26,9 @@ from avalanche_isolation.subnets.modules import clone, named_tensors, set_tensor
 HeadPaths = str | Sequence[str] | None
 
 _MOST_CANDIDATES = 6  # Every combination of them may be tried.
+# A silenced logit lies this far below the others, whose log probabilities move no more
+# than half precision rounds them.
+_SILENCED_BY, _UNMOVED = 100, 1e-2
 
 
 def _named(head: Any) -> tuple[str, ...]:
@@ -119,7 +122,8 @@ class _Search:
 
     def candidates(self, within: tuple[str, ...]) -> Iterator[Head]:
         """Each layer or bare tensor that is as wide as the output, last call first."""
-        tensors, places = named_tensors(self.module), slots(self.module)
+        places, parameters = slots(self.module), self.module.named_parameters()
+        frozen = {name for name, each in parameters if not each.requires_grad}
         # A layer is never called if the network reads its weight itself.
         uncalled = [path for path in _layers(self.module) if path not in self.outputs]
         for path in reversed([*uncalled, *self.outputs]):
@@ -134,14 +138,7 @@ class _Search:
             ]
             axes = {prefix + n: self._axis(layer, n, tensor) for n, tensor in owned}
             found = {name: axis for name, axis in axes.items() if axis is not None}
-            if any(
-                places.get(name) != [name]
-                or (
-                    isinstance(tensors[name], nn.Parameter)
-                    > tensors[name].requires_grad
-                )
-                for name in found
-            ):
+            if any(places.get(name) != [name] or name in frozen for name in found):
                 continue  # A tied or frozen tensor keeps its shape.
             if whole and found:
                 yield Head((path,), self.width, found)
@@ -211,8 +208,8 @@ class _Search:
         old, new = (
             each.float().log_softmax(1) for each in (before[:, 1:], after[:, 1:])
         )
-        lowered = (after[:, 0] < after[:, 1:].amin(1) - 100).all()
-        return bool(lowered) and torch.allclose(old, new, atol=1e-2)
+        lowered = (after[:, 0] < after[:, 1:].amin(1) - _SILENCED_BY).all()
+        return bool(lowered) and torch.allclose(old, new, atol=_UNMOVED)
 
 
 def _joined(heads: Sequence[Head]) -> Head:

@@ -285,3 +285,14 @@ def test_a_short_task_is_not_judged_by_its_errors_before_it_learned():
     strategy.train(parts([draw(0, count=180)], size=180))
     strategy.finish()
     assert strategy.records[0].base_accuracy > 0.8
+
+
+@pytest.mark.parametrize("batches", [6, 18], ids=["first task", "second task"])
+def test_an_open_task_is_exported_as_it_stands(batches):
+    strategy = build()
+    strategy.train(list(parts(three()))[:batches])
+    model, (x, y) = strategy.model.eval(), three()[batches // 10]
+    assert model.open_subnetwork == batches // 10
+    for exported in model.export(), model.export(model.open_subnetwork):
+        assert (exported(x).argmax(1) == y).float().mean() > 0.9
+    torch.testing.assert_close(model.export()(x), model(x))

@@ -256,3 +256,9 @@ def test_a_path_may_start_with_a_tilde(saved, tmp_path, monkeypatch):
     saved[0].save("~/model")
     assert (tmp_path / "model").is_file()
     assert IsolatedModel.load("~/model", h.cnn()).subnetworks == saved[0].subnetworks
+
+
+def test_a_task_file_of_a_model_folder_is_called_so():
+    folder = Path(__file__).parents[1] / "formats" / "v2" / "transformers-4.45"
+    with pytest.raises(IsolationError, match=r"one file of a model folder.*Learner"):
+        IsolatedModel.load(next(folder.glob("folder/tasks/*")), h.mlp())

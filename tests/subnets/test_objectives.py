@@ -260,3 +260,38 @@ def test_a_users_objective_is_searched_by_its_score_and_needed_to_load(tmp_path)
     assert torch.equal(loaded(x), strategy.model(x))
     with pytest.raises(IsolationError, match="objective Gaussian"):
         h.make(GRAPA, network("regression")).restore(tmp_path / "run")
+
+
+class Tagging(Objective):
+    """A class for each token, with the classes last, as language models have them."""
+
+    axis, padding = -1, -1e4
+
+    def criterion(self):
+        return lambda output, y: F.cross_entropy(output.mT, y)
+
+    def score(self, output, y):
+        return (output.argmax(-1) == y).float().mean()
+
+    def outputs(self, targets):
+        return torch.cat(list(targets)).unique().tolist()
+
+
+def test_an_objective_says_on_which_axis_its_outputs_lie(tmp_path):
+    def network():
+        return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
+
+    tags = [torch.tensor([0, 1, 2]), torch.tensor([1, 4, 6])]
+    places = [torch.randint(3, (96, 5)) for _ in tags]
+    x = [torch.eye(4)[p] + 3 * i * torch.eye(4)[3] for i, p in enumerate(places)]
+    x = [each + 0.05 * torch.randn_like(each) for each in x]
+    y = [own[p] for own, p in zip(tags, places, strict=True)]
+    strategy = h.make(GRAPAPlus, network(), objective=Tagging(), train_epochs=9)
+    strategy.train(stream(*map(TensorDataset, x, y)).train_stream)
+    strategy.model.save(tmp_path / "model")
+    model = IsolatedModel.load(tmp_path / "model", network(), objective=Tagging())
+    assert [model(x[label], label).shape[1:] for label in (0, 1)] == [(5, 3), (5, 7)]
+    assert (model(x[1], 1)[..., [0, 2, 3, 5]] == -1e4).all()
+    mixed = model(torch.cat(x))
+    assert (mixed.argmax(-1) == torch.cat(y)).float().mean() > 0.95
+    torch.testing.assert_close(model.export()(torch.cat(x)), mixed)

@@ -316,11 +316,8 @@ class OnlineTasks:
         """Take up what :meth:`state_dict` gave, once the model is restored."""
         own = state["own"]
         self.boundaries, self.label = own["boundaries"], own["label"]
-        self.seen, self._returned, self.told = (
-            own["seen"],
-            own["_returned"],
-            own["_told"],
-        )
+        self.seen, self.told = own["seen"], own["_told"]
+        self._returned = own["_returned"]
         self.loop.default_criterion = own["_usual_criterion"]
         self.detector.load_state_dict(state["detector"])
         if (saved := state["task"]) is not None:

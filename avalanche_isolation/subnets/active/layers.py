@@ -9,12 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_isolation.subnets.store.ledger import FREE
-from avalanche_isolation.subnets.weights import (
-    Change,
-    Factors,
-    compose,
-    with_direction,
-)
+from avalanche_isolation.subnets.weights import Change, compose, with_direction
 
 # From this size on, a dense copy of the reused entries costs more in memory than
 # masking them again for each step costs in time.
@@ -84,20 +79,11 @@ class Layer:
         """The entries that no finished subnetwork owns."""
         return self.owner == FREE
 
-    def set_reuse(
-        self, mask: Tensor, factors: tuple[Tensor, Tensor] | None = None
-    ) -> None:
-        r"""Let the task reuse the frozen entries where ``mask`` is true.
-
-        :param factors: Matrices U (rows by r) and V (r by the rest) that scale those
-            entries by :math:`\sigma(UV)`. They are stored with the task.
-        """
+    def set_reuse(self, mask: Tensor) -> None:
+        """Let the task reuse the frozen entries where ``mask`` is true."""
         self.reuse = ~self.free & mask & (not self.private)
         self.reuses = bool(self.reuse.any())
-        self.factors = factors if self.reuses else None
-        self.set_changes(
-            () if self.factors is None else [Change.of(Factors(*self.factors))]
-        )
+        self.set_changes(())
 
     def set_changes(self, changes: Sequence[Change]) -> None:
         """Set the final task weights, which change the entries that the task reuses."""

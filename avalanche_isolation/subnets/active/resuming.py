@@ -65,11 +65,8 @@ def load_task_state(
             layer.set_keep(keep)
     for gate, saved in zip(task.gates, state["gates"], strict=True):
         gate.load_state_dict(saved["tensors"])
-        values, names = (
-            batches.move(saved["attributes"], device),
-            gate.stored_attributes,
-        )
-        if names is not None:
+        values = batches.move(saved["attributes"], device)
+        if (names := gate.stored_attributes) is not None:
             values = {name: values[key] for key, name in names.items()}
         vars(gate).update(values)
         if gate.optimizer is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 
@@ -106,13 +107,8 @@ class Trial:
     @property
     def head_parameters(self) -> list[nn.Parameter]:
         """The parameters of the task's own head, for a gate that trains them."""
-        layout, parameters = (
-            self._task.store.layout,
-            self._task.module.named_parameters(),
-        )
-        return [
-            p for n, p in parameters if n in layout.private and layout.head.holds(n)
-        ]
+        layout, named = self._task.store.layout, self._task.module.named_parameters()
+        return [p for n, p in named if n in layout.private and layout.head.holds(n)]
 
     @property
     def has_usual_criterion(self) -> bool:
@@ -128,9 +124,8 @@ class Trial:
         Read them only.
         """
         store = self._task.store
-        return (
-            shared_weights(store, max(store.subnetworks)) if store.subnetworks else {}
-        )
+        newest = max(store.subnetworks, default=None)
+        return {} if newest is None else shared_weights(store, newest)
 
     def _own(self) -> ActiveTask:
         if not self._owns_task:
@@ -233,13 +228,8 @@ class Trial:
         total = sum(count for count, _ in rows)
         sums = getattr(self._setup.criterion, "reduction", None) == "sum"
         weights = [1 if sums else n / total for n, _ in rows]
-        return [
-            sum(
-                weight * row[place]
-                for weight, (_, row) in zip(weights, rows, strict=True)
-            )
-            for place in range(len(scales))
-        ]
+        by_scale = zip(*(losses for _, losses in rows), strict=True)
+        return [sum(map(operator.mul, weights, losses)) for losses in by_scale]
 
     def head_inputs(
         self, limit: float = math.inf, held_out: bool = False

@@ -1,1 +1,1 @@
-"""Files, and plain modules that need no part of this package."""
+"""The file format, its migrations, and the names and records in it."""

@@ -13,9 +13,7 @@ from avalanche_isolation.subnets.batches import Calling
 from avalanche_isolation.subnets.heads import absent_mask
 from avalanche_isolation.subnets.modules import clone, running_norms
 from avalanche_isolation.subnets.store.tasks import TaskStore
-from avalanche_isolation.subnets.weights import (
-    with_direction,
-)
+from avalanche_isolation.subnets.weights import with_direction
 
 
 def shared_weight(

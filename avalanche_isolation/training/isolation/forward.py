@@ -58,7 +58,7 @@ class TaskForward:
     def answers(self) -> list[Answer]:
         """The answers to the strategy's present batch, if it has been run."""
         x, answers = self._answered
-        return answers if x is self.strategy.mb_x else []
+        return answers if answers and x is self.strategy.mb_x else []
 
     @property
     def engine(self) -> Engine:

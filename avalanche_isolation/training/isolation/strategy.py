@@ -13,12 +13,7 @@ from torch.distributed import is_initialized
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from avalanche_isolation._errors import (
-    IsolationError,
-    Problem,
-    raise_any,
-    refusal,
-)
+from avalanche_isolation._errors import IsolationError, Problem, raise_any, refusal
 from avalanche_isolation.benchmarks.online import OnlineStream
 from avalanche_isolation.engine.checks import optimizer_problems
 from avalanche_isolation.engine.ranks import GroupRanks, Ranks
@@ -30,10 +25,7 @@ from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.objectives import Objective, as_objective
 from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
-from avalanche_isolation.training.isolation import (
-    checks,
-    runs,
-)
+from avalanche_isolation.training.isolation import checks, runs
 from avalanche_isolation.training.isolation.epochs import EpochDriver
 from avalanche_isolation.training.isolation.forward import TaskForward
 from avalanche_isolation.training.isolation.online import OnlineDriver
