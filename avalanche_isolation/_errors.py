@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -72,13 +72,27 @@ def check_number(name: str, value: object, interval: str) -> list[Problem]:
     return [Problem(name, f"{value!r} is out of range", f"give a number in {interval}")]
 
 
-def check_count(name: str, value: object, least: int = 1) -> list[Problem]:
-    """Check that an option is a whole number of at least ``least``."""
+def check_count(
+    name: str, value: object, least: int = 1, most: float = math.inf
+) -> list[Problem]:
+    """Check that an option is a whole number from ``least`` to ``most``."""
     whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if whole and int(value) >= least:  # type: ignore[call-overload]
+    if whole and least <= int(value) <= most:  # type: ignore[call-overload]
         return []
-    remedy = f"give a whole number of at least {least}"
-    return [Problem(name, f"{value!r} is out of range", remedy)]
+    bounds = f"from {least} to {most:,}" if most < math.inf else f"of at least {least}"
+    return [
+        Problem(name, f"{value!r} is out of range", f"give a whole number {bounds}")
+    ]
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> list[Problem]:
+    """Check that an option is one of a few values."""
+    remedy = f"choose from {', '.join(map(repr, choices))}"
+    return (
+        []
+        if value in choices
+        else [Problem(name, f"{value!r} is not a choice", remedy)]
+    )
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

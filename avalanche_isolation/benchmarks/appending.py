@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Problem, raise_any, refusal
-from ..subnets.objectives import describe_objective
-from .catalog import OBJECTIVES, SCENARIOS, Stream
-from .generators import build
+from .._errors import Problem, check_choice, raise_any, refusal
+from .assembly import assemble
+from .catalog import OBJECTIVES, SCENARIOS
 from .info import Benchmark
 from .options import Earlier, Options
 from .preparation import check_transform, stored_tokenizer
+from .sources.targets import name_of
 
 if TYPE_CHECKING:
     from ..models import IsolatedModel
@@ -45,17 +44,12 @@ def appended_benchmark(
     """
     stored = getattr(model, "preprocessing", None)
     if not stored or not model.subnetworks:
-        reason = (
-            "it holds no task from a benchmark of this package, so no preprocessing"
-        )
+        reason = "it holds no task from a benchmark of this package"
         remedy = "give a trained IsolatedModel, or use heterogeneous_benchmark"
         raise refusal("model", reason, remedy)
+    fixed = [name for name in _FIXED if options.get(name) is not None]
     raise_any(
-        [
-            Problem(name, "the model fixes it", "leave it out")
-            for name in _FIXED
-            if options.get(name) is not None
-        ],
+        [Problem(name, "the model fixes it", "leave it out") for name in fixed],
         _place_problems(model.subnetworks, label, scenario),
     )
     if "tokenizer" not in stored:
@@ -64,14 +58,13 @@ def appended_benchmark(
         options["max_length"] = stored["max_length"]
         if options.get("tokenizer") is None and options.get("backbone") is None:
             options["tokenizer"] = stored_tokenizer(stored)
-    objective = describe_objective(model.objective)["name"]
-    if objective in OBJECTIVES:
+    if (objective := name_of(model.objective)) in OBJECTIVES:
         options.setdefault("objective", objective)
     scenario, earlier = _place(model, label, scenario)
     if scenario == "task":
         options["first_label"] = max(model.subnetworks.values()) + 1
-    chosen = replace(Options(scenario, **options), earlier=earlier).opened()
-    return build([source], classes, splits, Stream("", scenario, ()), chosen)
+    options |= {"classes": classes, "splits": splits, "earlier": earlier}
+    return assemble(Options([source], scenario, **options))
 
 
 def benchmark_like(
@@ -79,16 +72,16 @@ def benchmark_like(
 ) -> Benchmark:
     """Make a benchmark of one task, with a model's stored preprocessing."""
     options["max_length"] = preprocessing.get("max_length")
-    chosen = Options("task", earlier=Earlier(preprocessing), **options).opened()
-    return build([source], None, 1, Stream("", "task", ()), chosen)
+    return assemble(
+        Options([source], "task", earlier=Earlier(preprocessing), **options)
+    )
 
 
 def _place_problems(
     labels: Mapping[int, int], label: int | None, scenario: str | None
 ) -> list[Problem]:
     if scenario not in (None, *SCENARIOS):
-        remedy = f"choose from {', '.join(map(repr, SCENARIOS))}"
-        return [Problem("scenario", f"{scenario!r} is not a choice", remedy)]
+        return check_choice("scenario", scenario, SCENARIOS)
     if label is not None and label not in labels.values():
         remedy = f"choose from {sorted(set(labels.values()))}, or leave it out"
         return [Problem("label", f"no subnetwork has the label {label!r}", remedy)]
@@ -110,12 +103,9 @@ def _place(
     names = {c: name for s in own for c, name in (s.class_names or {}).items()}
     repeats = len(set(names.values())) < len(names)
     if repeats and (scenario == "domain" or (scenario is None and label is not None)):
-        reason = (
-            f"label {joined} has several classes of one name, so none can be matched"
-        )
-        raise refusal(
-            "classes", reason, "give scenario='class' to add them as new ones"
-        )
+        reason = f"label {joined} has several classes of one name, so none can match"
+        remedy = "give scenario='class' to add them as new ones"
+        raise refusal("classes", reason, remedy)
     following = 1 + max(c for s in own for c in s.classes)
     earlier = Earlier(model.preprocessing, joined, names, following)
     return scenario or ("class" if repeats else "domain"), earlier

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,25 +22,18 @@ from avalanche.benchmarks.utils.classification_dataset import (
     TaskAwareSupervisedClassificationDataset,
 )
 from avalanche.benchmarks.utils.transforms import MultiParamTransformCallable
-from torch import Tensor
 from torch.utils.data import default_collate
 
-
-class Renders(Protocol):
-    """Turns row numbers into a batch of inputs."""
-
-    def render(self, rows: Any) -> tuple[Any, Tensor | None]:
-        """Return a tensor or a dict of tensors, and any masks that go with them."""
-
-    def plain(self) -> Renders:
-        """Return the renderer for evaluation."""
+from ..subnets.objectives import Objective
+from .rendering import Renderer
+from .tokens import Tokens
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Rows of one source, with their targets and their task label."""
 
-    renderer: Renders
+    renderer: Renderer | Tokens
     rows: np.ndarray
     targets: np.ndarray
     task: int
@@ -138,35 +131,27 @@ class StreamDataset(TaskAwareSupervisedClassificationDataset):
     direct: Rows | None = None
 
     @classmethod
-    def of(
-        cls,
-        train: Rows,
-        objective: str,
-        join: Callable[[list[Any]], Any] = default_collate,
-    ) -> StreamDataset:
-        """Make a dataset whose ``train`` group augments as ``train`` does.
-
-        :param join: Makes a batch of single inputs, on Avalanche's general path.
-        """
-        plain = replace(train, renderer=train.renderer.plain())
-        groups = {"train": train, "eval": plain}
-        targets: Any = _Lazy(partial(_target, plain), len(train))
-        if objective == "classification":
-            targets = train.targets.tolist()
+    def of(cls, rows: Rows, objective: Objective, training: bool) -> StreamDataset:
+        """Make a dataset, whose ``train`` group augments if it is for ``training``."""
+        plain = replace(rows, renderer=rows.renderer.plain())
+        groups = {"train": rows if training else plain, "eval": plain}
+        targets: Any = _Lazy(partial(_target, plain), len(rows))
+        if objective.has_classes:
+            targets = rows.targets.tolist()
         transforms = {
-            name: MultiParamTransformCallable(partial(_rendered, rows))
-            for name, rows in groups.items()
+            name: MultiParamTransformCallable(partial(_rendered, group))
+            for name, group in groups.items()
         }
         dataset = cls(
-            [_Lazy(_placeholder, len(train))],
+            [_Lazy(_placeholder, len(rows))],
             data_attributes=[
                 DataAttribute(targets, "targets"),
-                DataAttribute([train.task] * len(train), "targets_task_labels", True),
+                DataAttribute([rows.task] * len(rows), "targets_task_labels", True),
             ],
             frozen_transform_groups=TransformGroups(transforms),
-            collate_fn=partial(_collate, join),
-        )
-        return dataset._with_groups(groups)
+            collate_fn=partial(_collate, rows.renderer.join),
+        )._with_groups(groups)
+        return dataset if training else dataset.eval()
 
     def __getitem__(self, at: Any) -> Any:
         source = self.direct

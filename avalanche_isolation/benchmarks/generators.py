@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from numbers import Integral
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from .._errors import IsolationError, Problem, raise_any, refusal, suggest
+from .._errors import Problem, check_count, refusal, suggest
 from ..models.backbones import Backbone
 from .assembly import assemble
-from .catalog import OBJECTIVES, STREAMS, Stream, turns
+from .catalog import STREAMS, turns
 from .info import Benchmark
-from .options import MAX_EXPERIENCES, Options, check_range
-from .selection import select
-from .sources.labelled_tables import Reading, open_texts
-from .sources.labels import as_whole_number, respelled
-from .sources.resolve import locate, open_source
-from .sources.source import Source, class_name, listed
-from .sources.torch_datasets import is_dataset
-
-T = TypeVar("T")
-_MAX_CLASSES = 1_000_000
+from .options import MAX_EXPERIENCES, Options
 
 
 def heterogeneous_benchmark(
@@ -125,36 +113,7 @@ def heterogeneous_benchmark(
         is no transform.
     :raises IsolationError: With every problem found in the options and the sources.
     """
-    pair = isinstance(sources, tuple) and len(sources) == 2 and is_dataset(sources[0])
-    if pair or not isinstance(sources, list | tuple) or not sources:
-        remedy = 'give a list, such as ["mnist", "photos", (train_set, test_set)]'
-        raise refusal("sources", "is not a list of one or more sources", remedy)
-    options = Options(
-        scenario=scenario,
-        channels=channels,
-        data_root=data_root,
-        image_size=image_size,
-        train_limit=train_limit,
-        test_limit=test_limit,
-        seed=seed,
-        validation=validation,
-        test_fraction=test_fraction,
-        order=order,
-        augment=augment,
-        download=download,
-        skip_unreadable=skip_unreadable,
-        first_label=first_label,
-        objective=objective,
-        tokenizer=tokenizer,
-        max_length=max_length,
-        text_column=text_column,
-        label_column=label_column,
-        backbone=backbone,
-        train_transform=train_transform,
-        eval_transform=eval_transform,
-        cache=cache,
-    )
-    return build(sources, classes, splits, Stream("", scenario, ()), options.opened())
+    return assemble(Options(**locals()))
 
 
 def named_benchmark(
@@ -197,7 +156,7 @@ def named_benchmark(
         reason = f"{name} is a stream for {recipe.objective}"
         raise refusal("objective", reason, "leave it out")
     if n_experiences is not None:
-        problems = check_range("n_experiences", n_experiences, 1, MAX_EXPERIENCES)
+        problems = check_count("n_experiences", n_experiences, 1, MAX_EXPERIENCES)
         if recipe.length is None:
             reason = f"{name} has a fixed length"
             problems = [Problem("n_experiences", reason, "leave it out")]
@@ -210,157 +169,15 @@ def named_benchmark(
     if channels is None and options.get("backbone") is None:
         channels = recipe.channels
     chosen = Options(
-        recipe.scenario if scenario is None else scenario, channels, **options
-    ).opened()
-    if chosen.tokenizer is not None:
+        recipe.sources,
+        recipe.scenario if scenario is None else scenario,
+        channels,
+        classes=recipe.classes if classes is None else classes,
+        splits=recipe.splits,
+        recipe=recipe,
+        **options,
+    )
+    if chosen.modality == "text":
         remedy = "give a model for images, and no tokenizer"
         raise refusal(name, "is a stream of images, not of text", remedy)
-    if set(recipe.variants) != {"plain"}:
-        reason = f"{name} changes the cached pixels"
-        given = chosen.transforms + ["cache"] * (chosen.cache is False)
-        problems += [Problem(option, reason, "leave it out") for option in given]
-        chosen = chosen if given else replace(chosen, cache=True)
-    classes = recipe.classes if classes is None else classes
-    return build(recipe.sources, classes, recipe.splits, recipe, chosen, problems)
-
-
-def build(
-    sources: Sequence[Any],
-    classes: Any,
-    splits: Any,
-    recipe: Stream,
-    options: Options,
-    earlier: Sequence[Problem] = (),
-) -> Benchmark:
-    """Check the request, with its ``earlier`` problems, and read its sources."""
-    problems = [*earlier, *options.problems()]
-    subsets = _subsets(classes, len(sources), problems)
-    counts = _counts(splits, len(sources), problems)
-    if options.objective in OBJECTIVES[1:]:
-        given = {"classes": classes is not None, "splits": max(counts, default=1) > 1}
-        reason = f"chooses samples by class, which {options.objective} cannot"
-        problems += [Problem(n, reason, "leave it out") for n in given if given[n]]
-    if counts:
-        problems += options.order_problems(sum(counts) * len(recipe.variants))
-    # Fetch nothing for a request that is bound to fail; read by no unknown objective.
-    if options.download or options.objective not in OBJECTIVES:
-        raise_any(problems)
-    opened = _each(list(_openers(sources, subsets, options, problems)), problems)
-    opened = list(_matched(opened, subsets, options))
-    places = [source.name for source in opened]
-    check = partial(_class_problems, places, subsets, options.scenario)
-    raise_any(check([source.classes for source in opened]))
-    pairs = zip(opened, subsets, strict=True)
-    selections = _each([partial(select, *pair, options) for pair in pairs], [])
-    raise_any(check([selection.classes for selection in selections]))
-    return assemble(selections, counts, recipe, options)
-
-
-def _openers(
-    sources: Sequence[Any],
-    subsets: Sequence[tuple[str, ...] | None],
-    options: Options,
-    problems: list[Problem],
-) -> Iterator[Callable[[], Source]]:
-    root = Path(options.data_root or "data").expanduser()
-    texts = _columns("text_column", options.text_column, len(sources), problems)
-    labels = _columns("label_column", options.label_column, len(sources), problems)
-    learned = list(options.earlier.names.values()) if options.earlier else []
-    each = zip(sources, texts, labels, subsets or [None] * len(sources), strict=False)
-    for position, (source, text, label, subset) in enumerate(each):
-        reading = Reading(text, label, known=learned, subset=bool(subset))
-        if options.tokenizer is None:
-            where = root, options.download, reading
-            yield partial(open_source, position, source, options.objective, *where)
-        else:
-            yield partial(open_texts, position, locate(source, root), reading)
-
-
-def _matched(
-    sources: Sequence[Source], subsets: Sequence[Any], options: Options
-) -> Iterator[Source]:
-    """Spell each class as the user's subset, the model or an earlier domain does."""
-    shared = options.scenario == "domain" and options.objective == "classification"
-    seen: list[str] = []
-    for source, subset in zip(sources, subsets, strict=True):
-        if shared and options.earlier:
-            source = respelled(source, list(options.earlier.names.values()))
-        yield (source := respelled(source, subset or {*seen}, as_whole_number))
-        seen += source.classes if shared else ()
-
-
-def _columns(option: str, value: Any, count: int, problems: list[Problem]) -> list[Any]:
-    names = list(value) if isinstance(value, list | tuple) else [value] * count
-    if len(names) == count and all(isinstance(name, str | None) for name in names):
-        return names
-    remedy = "give a column's name, or a name or None for each source"
-    problems.append(Problem(option, f"{value!r} names no columns", remedy))
-    return []
-
-
-def _class_problems(
-    places: Sequence[str],
-    subsets: Sequence[tuple[str, ...] | None],
-    scenario: str,
-    classes: Sequence[tuple[str, ...]],
-) -> Iterator[Problem]:
-    """Check the subsets against the sources' classes, where those are known yet."""
-    if scenario == "domain" and len(set(subsets)) == 1:
-        # A class that only some domains lack is reported later, not refused.
-        shared = tuple(dict.fromkeys(name for own in classes for name in own))
-        places, subsets = ["the stream"], subsets[:1]
-        classes = [shared if all(classes) else ()]
-    for place, subset, own in zip(places, subsets, classes, strict=True):
-        if own and (unknown := [name for name in subset or () if name not in own]):
-            reason = f"has no class {listed(unknown)}"
-            yield Problem(place, reason, f"choose from {listed(own)}")
-
-
-def _each(steps: Sequence[Callable[[], T]], problems: list[Problem]) -> list[T]:
-    """Take every step, so that one error names all that is wrong with all of them."""
-    results = []
-    for step in steps:
-        try:
-            results.append(step())
-        except IsolationError as error:
-            problems += error.problems
-    raise_any(problems)
-    return results
-
-
-def _subsets(
-    classes: Any, count: int, problems: list[Problem]
-) -> list[tuple[str, ...] | None]:
-    def is_subset(value: Any) -> bool:
-        listlike = isinstance(value, list | tuple | range)
-        return (
-            listlike
-            and 0 < len(value) <= _MAX_CLASSES
-            and all(isinstance(c, str | Integral) for c in value)
-        )
-
-    def names(value: Any) -> tuple[str, ...] | None:
-        return value and tuple(dict.fromkeys(map(class_name, value)))
-
-    if classes is None or is_subset(classes):
-        return [names(classes)] * count
-    each = isinstance(classes, list | tuple) and len(classes) == count
-    if each and all(subset is None or is_subset(subset) for subset in classes):
-        return [names(subset) for subset in classes]
-    remedy = f"give a list of class names, or {count} entries, each such a list or None"
-    problems.append(Problem("classes", f"{classes!r} names no subset", remedy))
-    return []
-
-
-def _counts(splits: Any, count: int, problems: list[Problem]) -> list[int]:
-    counts = list(splits) if isinstance(splits, list | tuple) else [splits] * count
-    found = [
-        problem
-        for value in counts
-        for problem in check_range("splits", value, 1, MAX_EXPERIENCES)
-    ]
-    if len(counts) != count:
-        reason = f"has {len(counts)} entries for {count} sources"
-        found = [Problem("splits", reason, "give one number, or one for each source")]
-    problems += found[:1]
-    return [] if found else counts
+    return assemble(chosen, problems)

@@ -1,4 +1,4 @@
-"""Loading an experience's dataset a whole batch at a time."""
+"""The one loader, which slices whole batches where the dataset allows it."""
 
 from __future__ import annotations
 
@@ -44,23 +44,14 @@ def can_slice(dataset: Any) -> bool:
 
 
 def batch_loader(
-    dataset: Any,
-    *,
-    batch_size: int,
-    shuffle: bool,
-    **dataloader_kwargs: Any,
-) -> Batches | DataLoader[Any] | None:
-    """Load ``[x, y, t]`` batches by slicing, or return ``None`` if that cannot be done.
-
-    It can for an experience's dataset, its subsets, and their ``train()`` and
-    ``eval()`` views.
+    dataset: Any, *, batch_size: int, shuffle: bool = False, **dataloader_kwargs: Any
+) -> Batches | DataLoader[Any]:
+    """Load ``[x, y, t]`` batches of any Avalanche dataset, by slicing if it can.
 
     :param dataloader_kwargs: Arguments of :class:`torch.utils.data.DataLoader`. A
         ``sampler`` replaces ``shuffle``, and a ``batch_sampler`` also replaces
         ``batch_size`` and ``drop_last``. A ``collate_fn`` gets ``(x, y, t)`` samples.
     """
-    if not can_slice(dataset):
-        return None
     options = {
         name: value
         for name, value in dataloader_kwargs.items()
@@ -70,15 +61,14 @@ def batch_loader(
         del options["pin_memory"]
     if "num_workers" not in options:
         options.pop("persistent_workers", None)
-    if set(options) <= {"drop_last", "pin_memory"}:
+    if can_slice(dataset) and set(options) <= {"drop_last", "pin_memory"}:
         return Batches(dataset.direct, batch_size, shuffle, **options)
     options.setdefault("collate_fn", dataset.collate_fn)
     if "batch_sampler" in options:
         options.pop("drop_last", None)
         return DataLoader(dataset, **options)
-    return DataLoader(
-        dataset, batch_size, shuffle and "sampler" not in options, **options
-    )
+    shuffle = shuffle and "sampler" not in options
+    return DataLoader(dataset, batch_size, shuffle, **options)
 
 
 def _can_pin() -> bool:

@@ -17,7 +17,7 @@ from avalanche.benchmarks.utils.utils import concat_datasets
 from numpy.random import RandomState
 
 from .._errors import Problem, check_count, check_number, raise_any, refusal
-from .options import check_range
+from .options import MAX_SEED
 
 # What a model with a head for each task label reads of an experience.
 _OF_A_TASK = ("task_labels", "classes_in_this_experience")
@@ -54,7 +54,7 @@ def online_stream(
         check_count("size", size),
         check_count("blur", blur, 0),
         check_number("stray", stray, "[0, 1)"),
-        check_range("seed", seed, 0, 2**32 - 1),
+        check_count("seed", seed, 0, MAX_SEED),
     )
     random = RandomState(seed)
     shares = _shares(experiences, visits, random)

@@ -1,4 +1,4 @@
-"""The options that every benchmark takes, and their checks."""
+"""All that a benchmark is asked for, and the checks that need no data."""
 
 from __future__ import annotations
 
@@ -9,30 +9,31 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
-from .._errors import Problem, check_count, check_number
+from .._errors import Problem, check_choice, check_count, check_number, refusal
 from ..models.backbones import Backbone
-from .catalog import OBJECTIVES, SCENARIOS
+from ..subnets.objectives import Objective, as_objective
+from .catalog import OBJECTIVES, SCENARIOS, Stream
 from .preparation import stored_format
 from .sources.images import MAX_ASPECT, Format
-from .tokens import MOST_TOKENS, Tokenizer, as_tokenizer
+from .sources.source import class_name
+from .sources.torch_datasets import is_dataset
+from .tokens import MOST_TOKENS
 
-MAX_IMAGE_SIZE = 1024
-MAX_EXPERIENCES = 10_000
+# Far above any real use, so that a slip is refused before it fills the memory.
+MAX_IMAGE_SIZE, MAX_EXPERIENCES, _MAX_CLASSES = 1024, 10_000, 1_000_000
+MAX_SEED = 2**32 - 1  # The most that NumPy takes.
+_IMAGE_SIZE = 32  # That of CIFAR, which the papers' networks are made for.
 _MOST_CACHED = 2**30  # The bytes of one source, unless the user asks for the cache.
 _TRANSFORMS = ("train_transform", "eval_transform")
-
-
-def check_range(name: str, value: Any, least: int, most: int) -> list[Problem]:
-    """Check that an option is a whole number from ``least`` to ``most``."""
-    if not check_count(name, value, least) and value <= most:
-        return []
-    remedy = f"give a whole number from {least} to {most:,}"
-    return [Problem(name, f"{value!r} is out of range", remedy)]
-
-
-def _sides(size: Any) -> tuple[Any, Any]:
-    pair = isinstance(size, list | tuple) and len(size) == 2
-    return (size[0], size[1]) if pair else (size, size)
+_FOR_TEXT = ("max_length", "text_column")
+_FOR_IMAGES = ("image_size", "channels", "augment", "objective", "cache", *_TRANSFORMS)
+_CHOICES: dict[str, Sequence[Any]] = {
+    "scenario": SCENARIOS,
+    "objective": OBJECTIVES,
+    "channels": (1, 3, None),
+    "cache": (True, False, None),
+    "augment": (False, True, "flip"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,22 @@ class Earlier:
     :param following: The first class id that it does not use.
     """
 
-    preprocessing: Mapping[str, Any]
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
     label: int = 0
     names: Mapping[int, str] = field(default_factory=dict)
     following: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
-    """See :func:`~avalanche_isolation.benchmarks.heterogeneous_benchmark`."""
+    """See :func:`~avalanche_isolation.benchmarks.heterogeneous_benchmark`.
 
+    The ``backbone`` is opened at once, and one for text gives the ``tokenizer``.
+
+    :param recipe: The variants, order and normalisation of a named stream.
+    """
+
+    sources: Sequence[Any]
     scenario: str
     channels: int | None = None
     data_root: str | os.PathLike[str] | None = None
@@ -63,7 +70,9 @@ class Options:
     seed: int = 0
     validation: float = 0.0
     test_fraction: float = 0.2
-    order: Sequence[int] | str | None = None
+    classes: Any = None
+    splits: Any = 1
+    order: Any = None
     augment: bool | str = False
     download: bool = False
     skip_unreadable: bool = False
@@ -77,25 +86,44 @@ class Options:
     train_transform: Any = None
     eval_transform: Any = None
     cache: bool | None = None
-    earlier: Earlier | None = None
+    recipe: Stream = field(default=Stream("", "task", ()))
+    earlier: Earlier = field(default_factory=Earlier)
 
-    def opened(self) -> Options:
-        """Replace the backbone's name by its description, and take its tokenizer."""
-        backbone, tokenizer = self.backbone, self.tokenizer
-        if not isinstance(backbone, Backbone | None):
-            backbone = Backbone.open(backbone)
-        if backbone and backbone.modality == "text" and tokenizer is None:
-            tokenizer = backbone.tokenizer()
-        return replace(self, backbone=backbone, tokenizer=tokenizer)
+    def __post_init__(self) -> None:
+        given = self.sources
+        pair = isinstance(given, tuple) and len(given) == 2 and is_dataset(given[0])
+        if pair or not isinstance(given, list | tuple) or not given:
+            remedy = 'give a list, such as ["mnist", "photos", (train_set, test_set)]'
+            raise refusal("sources", "is not a list of one or more sources", remedy)
+        if not isinstance(self.backbone, Backbone | None):
+            self.backbone = Backbone.open(self.backbone)
+        if (
+            self.tokenizer is None
+            and self.backbone
+            and self.backbone.modality == "text"
+        ):
+            self.tokenizer = self.backbone.tokenizer()
+
+    @property
+    def modality(self) -> str:
+        """``"image"`` or ``"text"``."""
+        return "image" if self.tokenizer is None else "text"
+
+    @property
+    def goal(self) -> Objective:
+        """The objective that ``objective`` names. ``problems`` reports a wrong name."""
+        known = self.objective in OBJECTIVES
+        return as_objective(self.objective if known else Options.objective)
 
     @property
     def form(self) -> Format:
         """The size of the images and how they get it, once the options are checked."""
-        if self.earlier and "image_size" in self.earlier.preprocessing:
-            stored = stored_format(self.earlier.preprocessing)
-            return replace(stored, masks=self.objective == "segmentation")
-        own, masks = self.backbone, self.objective == "segmentation"
-        height, width = _sides(self.image_size or (own and own.image_size) or 32)
+        own, masks = self.backbone, self.goal.per_pixel
+        if "image_size" in self.earlier.preprocessing:
+            return replace(stored_format(self.earlier.preprocessing), masks=masks)
+        height, width = _sides(
+            self.image_size or (own and own.image_size) or _IMAGE_SIZE
+        )
         size = int(height), int(width)
         form = Format(size, int(self.channels or 3), masks, max_aspect=MAX_ASPECT)
         if not own:
@@ -110,89 +138,93 @@ class Options:
         form = replace(form, resize_to=(height, width), crop_rounding=own.crop_rounding)
         return replace(form, crop=own.crop and square)
 
-    def text_reader(self) -> Tokenizer:
-        """The tokenizer, with the length and rules of the model or the backbone."""
-        own = vars(self.backbone) if self.backbone else {}
-        rules = self.earlier.preprocessing if self.earlier else own
-        return as_tokenizer(self.tokenizer, self.max_length, rules)
-
     @property
     def transforms(self) -> list[str]:
         """The names of the user's transforms."""
         return [name for name in _TRANSFORMS if getattr(self, name) is not None]
+
+    @property
+    def needs_cache(self) -> bool:
+        """Whether masks or a stream's variants are made from the cached pixels."""
+        return self.goal.per_pixel or set(self.recipe.variants) != {"plain"}
 
     def cached(self, images: int) -> bool:
         """Whether a source of so many images is kept at the size of the inputs."""
         if self.cache is not None:
             return self.cache
         small = images * math.prod(self.form.shape) <= _MOST_CACHED
-        return self.form.masks or (small and not self.transforms)
+        return self.needs_cache or (small and not self.transforms)
+
+    def for_each_source(self, option: str) -> list[Any]:
+        """The values of an option that is given once, or as a list over the sources."""
+        value = getattr(self, option)
+        one_subset = option == "classes" and _is_subset(value)
+        listed = isinstance(value, list | tuple) and not one_subset
+        return list(value) if listed else [value] * len(self.sources)
 
     @property
-    def noun(self) -> str:
-        """What messages call one input."""
-        return "image" if self.tokenizer is None else "text"
+    def subsets(self) -> list[tuple[str, ...]]:
+        """The names of the classes to keep of each source. Empty means all."""
+        return [
+            tuple(dict.fromkeys(map(class_name, given))) if _is_subset(given) else ()
+            for given in self.for_each_source("classes")
+        ]
+
+    def ordered(self, experiences: list[Any]) -> list[Any]:
+        """Put the experiences in the order asked for."""
+        if isinstance(self.order, str):
+            return experiences[::-1]
+        return (
+            experiences if self.order is None else [experiences[i] for i in self.order]
+        )
 
     def problems(self) -> Iterator[Problem]:
         """Yield what is wrong, as far as it can be told without the sources."""
-        choices: dict[str, tuple[Any, ...]] = {
-            "scenario": SCENARIOS,
-            "objective": OBJECTIVES,
-            "channels": (1, 3, None),
-            "cache": (True, False, None),
-            "augment": (False, True, "flip"),
-        }
-        for name, allowed in choices.items():
-            if (value := getattr(self, name)) not in allowed:
-                remedy = f"choose from {', '.join(map(repr, allowed))}"
-                yield Problem(name, f"{value!r} is not a choice", remedy)
+        for name, choices in _CHOICES.items():
+            yield from check_choice(name, getattr(self, name), choices)
         if self.image_size is not None:
             sides = _sides(self.image_size)
-            yield from dict.fromkeys(
-                problem
-                for side in sides
-                for problem in check_range("image_size", side, 1, MAX_IMAGE_SIZE)
+            yield from _first(
+                check_count("image_size", s, 1, MAX_IMAGE_SIZE) for s in sides
             )
-        yield from check_range("seed", self.seed, 0, 2**32 - 1)
+        yield from check_count("seed", self.seed, 0, MAX_SEED)
         for name in ("train_limit", "test_limit"):
             if getattr(self, name) is not None:
                 yield from check_count(name, getattr(self, name))
         yield from check_number("validation", self.validation, "[0, 1)")
         yield from check_number("test_fraction", self.test_fraction, "(0, 1)")
-        yield from check_range("first_label", self.first_label, 0, 1_000_000)
+        yield from check_count("first_label", self.first_label, 0, _MAX_CLASSES)
         if self.first_label != 0 and self.scenario in ("domain", "class"):
             reason = f"the {self.scenario} scenario labels every task 0"
             yield Problem("first_label", reason, "leave it out, or use scenario='task'")
-        if self.scenario == "class" and self.objective in OBJECTIVES[1:]:
+        if self.scenario == "class" and not self.goal.has_classes:
             reason = f"{self.objective} has no growing set of classes"
             yield Problem("scenario", reason, "choose 'task' or 'domain'")
         yield from self._input_problems()
-        yield from self._image_problems()
+        yield from self._source_problems()
 
     def _input_problems(self) -> Iterator[Problem]:
-        """Refuse the options of images for text, and those of text for images."""
-        unused = ["max_length", "text_column"]
-        reason, remedy = "is for text", "leave it out, or pass a tokenizer"
-        if self.tokenizer is not None:
-            unused = ["image_size", "channels", "augment", "objective", "cache"]
-            unused += _TRANSFORMS
-            reason, remedy = "is for images, not for text", "leave it out"
-            if self.max_length is not None:
-                yield from check_range("max_length", self.max_length, 1, MOST_TOKENS)
-            named = isinstance(self.tokenizer, str | os.PathLike)
-            if not (named or callable(self.tokenizer)):
-                advice = "give a tokenizer, a function, or a model's name or folder"
-                yield Problem("tokenizer", "cannot be called", advice)
-        for name in unused:
-            if getattr(self, name) != getattr(Options, name):
-                yield Problem(name, reason, remedy)
-
-    def _image_problems(self) -> Iterator[Problem]:
+        """Check the options of images and of texts, and that they are not mixed."""
+        text = self.modality == "text"
+        for name in _FOR_IMAGES if text else _FOR_TEXT:
+            if getattr(self, name) == getattr(Options, name):
+                continue
+            if text:
+                yield Problem(name, "is for images, not for text", "leave it out")
+            else:
+                yield Problem(name, "is for text", "leave it out, or pass a tokenizer")
+        if text and self.max_length is not None:
+            yield from check_count("max_length", self.max_length, 1, MOST_TOKENS)
+        named = isinstance(self.tokenizer, str | os.PathLike)
+        if text and not (named or callable(self.tokenizer)):
+            remedy = "give a tokenizer, a function, or a model's name or folder"
+            yield Problem("tokenizer", "cannot be called", remedy)
         if self.backbone and self.backbone.modality == "image":
             name, channels = self.backbone.name, len(self.backbone.mean)
-            if self.tokenizer is not None:
-                reason = f"{name} is a model for images"
-                yield Problem("tokenizer", reason, "leave it out")
+            if text:
+                yield Problem(
+                    "tokenizer", f"{name} is a model for images", "leave it out"
+                )
             if self.channels not in (None, channels):
                 yield Problem("channels", f"{name} takes {channels}", "leave it out")
         for name in self.transforms:
@@ -202,26 +234,63 @@ class Options:
             if self.cache:
                 reason = f"{name} needs the original images"
                 yield Problem("cache", reason, "leave it out")
-        if self.objective == "segmentation":
-            reason = "masks are always resized with their images, and cached"
+        if self.needs_cache:
+            reason = "this stream changes the cached pixels"
+            if self.goal.per_pixel:
+                reason = "masks are always resized with their images, and cached"
             for name in self.transforms + ["cache"] * (self.cache is False):
                 yield Problem(name, reason, "leave it out; augment shifts and mirrors")
 
-    def order_problems(self, count: int) -> Iterator[Problem]:
-        """Check ``order`` against the number of experiences."""
-        order: Any = self.order
-        if order is None or (isinstance(order, str) and order == "reversed"):
-            return
-        fits = hasattr(order, "__len__") and len(order) == count
-        whole = fits and all(isinstance(i, Integral) for i in order)
-        if not whole or sorted(order) != list(range(count)):
-            reason = f"{order!r} is not an order of {count} experiences"
-            yield Problem(
-                "order", reason, f'give "reversed", or each of 0 to {count - 1} once'
+    def _source_problems(self) -> Iterator[Problem]:
+        """Check the options that may differ between sources, and then ``order``."""
+        count, each = len(self.sources), self.for_each_source
+        for name in ("classes", "splits", "text_column", "label_column"):
+            if len(each(name)) != count:
+                reason = f"has {len(each(name))} entries for {count} source(s)"
+                yield Problem(name, reason, "give one for all, or one for each source")
+        for name in ("text_column", "label_column"):
+            if not all(isinstance(column, str | None) for column in each(name)):
+                remedy = "give a column's name, or a name or None for each source"
+                yield Problem(name, f"{getattr(self, name)!r} names no columns", remedy)
+        if not all(subset is None or _is_subset(subset) for subset in each("classes")):
+            remedy = (
+                "give a list of class names, or such a list or None for each source"
             )
+            yield Problem("classes", f"{self.classes!r} names no subset", remedy)
+        splits = each("splits")
+        if wrong := _first(
+            check_count("splits", n, 1, MAX_EXPERIENCES) for n in splits
+        ):
+            yield from wrong
+            return
+        if not self.goal.has_classes:
+            given = {"classes": self.classes is not None, "splits": sum(splits) > count}
+            reason = f"chooses samples by class, which {self.objective} cannot"
+            yield from (Problem(n, reason, "leave it out") for n in given if given[n])
+        if not _is_order(self.order, total := sum(splits) * len(self.recipe.variants)):
+            reason = f"{self.order!r} is not an order of {total} experiences"
+            remedy = f'give "reversed", or each of 0 to {total - 1} once'
+            yield Problem("order", reason, remedy)
 
-    def positions(self, count: int) -> list[int]:
-        """List the experiences in the order asked for."""
-        if isinstance(self.order, str):
-            return list(reversed(range(count)))
-        return [int(i) for i in (range(count) if self.order is None else self.order)]
+
+def _first(checks: Iterator[list[Problem]]) -> list[Problem]:
+    """The problems of the first check that fails."""
+    return next(filter(None, checks), [])
+
+
+def _sides(size: Any) -> tuple[Any, Any]:
+    pair = isinstance(size, list | tuple) and len(size) == 2
+    return (size[0], size[1]) if pair else (size, size)
+
+
+def _is_subset(value: Any) -> bool:
+    sized = isinstance(value, list | tuple | range) and 0 < len(value) <= _MAX_CLASSES
+    return sized and all(isinstance(name, str | Integral) for name in value)
+
+
+def _is_order(order: Any, count: int) -> bool:
+    if isinstance(order, str | None):
+        return order in ("reversed", None)
+    fits = hasattr(order, "__len__") and len(order) == count
+    whole = fits and all(isinstance(position, Integral) for position in order)
+    return whole and sorted(order) == list(range(count))

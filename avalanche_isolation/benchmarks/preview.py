@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from .._errors import refusal
 from .._files import atomic_path
+from .._text_table import text_table
+from ..subnets.objectives import as_objective
 from .info import Benchmark, BenchmarkInfo
-from .loading import batch_loader
 from .sources.images import IGNORED
+from .sources.targets import count_outputs
 
-_COLUMNS = 10
-_ROWS = 3
-_EXPERIENCES = 50
+# A sheet is so many images wide, and shows so many classes and experiences.
+_COLUMNS, _CLASSES, _EXPERIENCES = 10, 30, 50
+# In inches. An image and its caption take one cell, which is an inch wide.
+_MARGIN, _HEADING, _CELL_HEIGHT, _SIDE = 0.1, 0.35, 1.2, 0.9
+_CAPTION = 15  # The characters that fit under an image.
 
 
 def describe(benchmark: Benchmark) -> str:
@@ -28,7 +31,7 @@ def describe(benchmark: Benchmark) -> str:
 
     The result is plain text: print it without Rich markup.
     """
-    info = benchmark.info
+    info, objective = benchmark.info, as_objective(benchmark.info.objective)
     streams = [name for name in ("train", "valid", "test") if name in benchmark.streams]
     shape = "x".join(map(str, info.input_shape))
     if "tokenizer" in info.preprocessing:
@@ -36,30 +39,29 @@ def describe(benchmark: Benchmark) -> str:
     lines = [
         f"{len(info.names)} experience(s), {info.scenario} scenario, inputs {shape}"
     ]
-    if info.objective != "classification":
+    if not objective.has_classes:
         lines[0] += f", {info.objective}"
     for position, classes in enumerate(info.class_names):
-        experiences = [benchmark.streams[name][position] for name in streams]
-        datasets = [experience.dataset for experience in experiences]
-        counts = [_counts(dataset, info.objective) for dataset in datasets]
+        datasets = [benchmark.streams[name][position].dataset for name in streams]
+        counts = [count_outputs(objective, dataset.targets) for dataset in datasets]
         table = [
-            ("id", streams, "output" if info.objective == "regression" else "class")
+            ["id", *streams, "output" if objective.outputs_are_values else "class"]
         ]
         for label, name in classes.items():
-            table.append((str(label), [str(count[label]) for count in counts], name))
-        table.append(("", [str(len(dataset)) for dataset in datasets], "(all)"))
-        task = experiences[0].task_label
+            table.append(
+                [str(label), *(str(n[label]) for n in counts), _printable(name)]
+            )
+        table.append(["", *(str(len(dataset)) for dataset in datasets), "(all)"])
+        task = benchmark.train_stream[position].task_label
         lines += [
             "",
             f"Experience {position}: {info.names[position]} (task label {task})",
         ]
-        for first, cells, last in table:
-            lines.append(f"{first:>6}{''.join(f'{c:>8}' for c in cells)}  {last}")
+        lines += [f"  {line}" for line in text_table(table, range(1 + len(streams)))]
     lines += ["", "Sources"]
     for source in info.sources:
-        lines.append(
-            f"  {source.name}: {source.file or 'no file'}, {source.sha256[:12]}"
-        )
+        file = source.file or "no file"
+        lines.append(f"  {source.name}: {file}, {source.sha256[:12]}")
         lines += [f"    skipped {path}" for path in source.skipped]
     if info.notes:
         lines += ["", "Notes", *(f"  {note}" for note in info.notes)]
@@ -81,83 +83,62 @@ def contact_sheet(benchmark: Benchmark, path: str | os.PathLike[str]) -> Path:
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         remedy = "end the name in .png, .jpg, .pdf or .svg"
         raise refusal(str(path), "is not the name of a picture", remedy)
-    shown = benchmark.train_stream[:_EXPERIENCES]
-    picks = [
-        _cells(e.dataset.eval(), info, position) for position, e in enumerate(shown)
-    ]
-    # In inches: a heading for each experience, and a caption under each image.
-    height = sum(0.35 + 1.2 * -(-len(rows) // _COLUMNS) for rows in picks) + 0.1
-    figure = Figure(figsize=(_COLUMNS + 0.1, height))
+    figure, top = Figure(), 0.0
     axes = figure.add_axes((0, 0, 1, 1))
-    top = 0.0
-    for position, rows in enumerate(picks):
+    for position, experience in enumerate(benchmark.train_stream[:_EXPERIENCES]):
         heading = _printable(f"{position}: {info.names[position]}")
-        axes.text(0.1, top + 0.27, heading, weight="bold", parse_math=False)
-        for cell, (image, caption) in enumerate(rows):
-            x, y = 0.1 + cell % _COLUMNS, top + 0.35 + 1.2 * (cell // _COLUMNS)
-            axes.imshow(image, extent=(x, x + 0.9, y + 0.9, y), interpolation="nearest")
+        top += _HEADING
+        axes.text(_MARGIN, top - 0.08, heading, weight="bold", parse_math=False)
+        cells = _cells(experience.dataset.eval(), info, position)
+        for cell, (image, caption) in enumerate(cells):
+            x, y = _MARGIN + cell % _COLUMNS, top + _CELL_HEIGHT * (cell // _COLUMNS)
+            box = x, x + _SIDE, y + _SIDE, y
+            axes.imshow(image, extent=box, interpolation="nearest")
             name = _printable(caption)
-            name = name if len(name) <= 15 else f"{name[:14]}…"
-            axes.text(x + 0.45, y + 1.05, name, ha="center", size=7, parse_math=False)
-        top += 0.35 + 1.2 * -(-len(rows) // _COLUMNS)
-    axes.set(xlim=(0, _COLUMNS + 0.1), ylim=(height, 0))
+            name = name if len(name) <= _CAPTION else f"{name[: _CAPTION - 1]}…"
+            axes.text(
+                x + _SIDE / 2, y + 1.05, name, ha="center", size=7, parse_math=False
+            )
+        top += _CELL_HEIGHT * math.ceil(len(cells) / _COLUMNS)
+    figure.set_size_inches(_COLUMNS + _MARGIN, top + _MARGIN)
+    axes.set(xlim=(0, _COLUMNS + _MARGIN), ylim=(top + _MARGIN, 0))
     axes.set_axis_off()
     with atomic_path(path) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
     return path
 
 
-def _counts(dataset: Any, objective: str) -> Counter[int]:
-    """Count the samples that have each class, or a value for each output."""
-    if objective == "classification":
-        return Counter(dataset.targets)
-    counts: Counter[int] = Counter()
-    for _, y, _ in batch_loader(dataset.eval(), batch_size=64, shuffle=False) or ():
-        if objective == "segmentation":
-            counts.update(label for mask in y for label in np.unique(mask).tolist())
-        else:
-            present = y if objective == "multilabel" else torch.ones_like(y)
-            counts.update(present.nonzero()[:, 1].tolist())
-    return counts
-
-
 def _cells(dataset: Any, info: BenchmarkInfo, position: int) -> list[tuple[Any, str]]:
     """Choose an experience's pictures, as HxWx3 in [0, 1], and their captions."""
-    names = info.class_names[position]
-    rows = list(range(min(len(dataset), _COLUMNS)))
-    if info.objective == "classification":
-        rows = _examples(np.fromiter(dataset.targets, int))
-    images: list[tuple[Any, str]] = []
-    masks = []
-    mean, std = (
-        torch.tensor(info.preprocessing[key]).reshape(-1, 1, 1)
-        for key in ("mean", "std")
-    )
-    for row in rows:
-        inputs, target, _ = dataset[row]
-        image = inputs * std + mean
-        if "eval_transform" in info.preprocessing:  # Its normalisation is unknown.
-            image = (inputs - inputs.min()) / (inputs.max() - inputs.min() + 1e-9)
-        image = torch.clamp(image, 0, 1).expand(3, -1, -1).permute(1, 2, 0)
-        if info.objective == "classification":
-            words = [names[target]]
-        elif info.objective == "regression":
+    names, objective = info.class_names[position], as_objective(info.objective)
+    rows: Any = range(min(len(dataset), _COLUMNS))
+    if objective.has_classes:  # As many of each class as fit a row, and at least one.
+        labels = np.fromiter(dataset.targets, int)
+        classes = np.unique(labels)[:_CLASSES]
+        each = max(_COLUMNS // len(classes), 1)
+        rows = [int(row) for c in classes for row in np.flatnonzero(labels == c)[:each]]
+    images, masks = [], []
+    for inputs, target, _ in map(dataset.__getitem__, rows):
+        words = [names.get(label, "") for label in count_outputs(objective, [target])]
+        if objective.outputs_are_values:
             words = [f"{value:.2g}" for value in target.tolist()]
-        elif info.objective == "multilabel":
-            words = [name for output, name in names.items() if target[output]]
-        else:
+        elif objective.per_pixel:
             words, colours = [], colormaps["tab10"](target.numpy() % 10)[..., :3]
             colours[target.numpy() == IGNORED] = 1
             masks.append((colours, "mask"))
-        images.append((image, ", ".join(words)))
+        images.append((_picture(inputs.numpy(), info.preprocessing), ", ".join(words)))
     return images + masks
 
 
-def _examples(labels: np.ndarray) -> list[int]:
-    """Pick as many images of each class as fit a row, and at least one."""
-    classes = np.unique(labels)[: _COLUMNS * _ROWS]
-    each = max(_COLUMNS // len(classes), 1)
-    return [int(row) for c in classes for row in np.flatnonzero(labels == c)[:each]]
+def _picture(inputs: np.ndarray, preprocessing: dict[str, Any]) -> np.ndarray:
+    """Undo the normalisation and the order of the channels."""
+    image = inputs.transpose(1, 2, 0)
+    if "eval_transform" in preprocessing:  # Its normalisation is unknown.
+        image = (image - image.min()) / (np.ptp(image) or 1)
+    else:
+        image = image * preprocessing["std"] + preprocessing["mean"]
+    image = image[..., ::-1] if preprocessing.get("channel_order") == "BGR" else image
+    return np.broadcast_to(image.clip(0, 1), (*image.shape[:2], 3))
 
 
 def _printable(text: str) -> str:

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.random import RandomState
+from PIL import Image
 from torch import Tensor
+from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import rotate
 
 from .._errors import refusal
 from .preparation import Transform, normalised, stacked, transformed
-from .sources.cache import Pixels
+from .sources.cache import Pixels, decode
 from .sources.images import IGNORED, Format
+from .sources.source import Split, digest
+
+_SHIFT = 8  # An image moves by up to an eighth: the customary 4 of CIFAR's 32 pixels.
+_MOST_DEGREES = 45  # Of the rotated MNIST in the AdaptCL paper.
 
 
 @dataclass(frozen=True, eq=False)
 class Originals:
-    """Images that are read, transformed and resized whenever a batch needs them."""
+    """Images that are read, transformed and resized whenever a batch needs them.
+
+    :param images: The image of each row, or its position for ``fetch``.
+    :param aspects: Each one's width over its height.
+    """
 
     images: Sequence[Any]
+    fetch: Callable[[int], Any] | None
+    aspects: np.ndarray
     form: Format
     transform: Transform | None = None
     eval_transform: Transform | None = None
@@ -33,6 +46,7 @@ class Originals:
         return stacked([self._read(self.images[row]) for row in rows])
 
     def _read(self, image: Any) -> np.ndarray:
+        image = self.fetch(image) if self.fetch else image
         try:
             return transformed(image, self.form, self.transform)
         except OSError as error:
@@ -60,6 +74,7 @@ class Renderer:
     angle: float = 0.0
     augment: bool | str = False
     masks: bool = False
+    join = staticmethod(default_collate)
 
     def render(self, rows: Any) -> tuple[Tensor, Tensor | None]:
         """Gather, turn, augment, permute and normalise a batch, with any masks."""
@@ -86,9 +101,23 @@ class Renderer:
         return replace(self, pixels=pixels, augment=False)
 
 
+def rotated(pixels: Pixels, title: str) -> Pixels:
+    """Turn each image by its own angle, the same for every seed and epoch."""
+    count, channels, height, width = pixels.array.shape
+    angles = RandomState(0).uniform(0, _MOST_DEGREES, count)
+
+    def samples() -> Iterator[tuple[Image.Image, str]]:
+        for planes, angle in zip(pixels.array, angles, strict=True):
+            image = Image.fromarray(planes[0] if channels == 1 else np.dstack(planes))
+            yield image.rotate(angle, Image.Resampling.BILINEAR), ""
+
+    split = Split(samples, count, digest("rotated", pixels.path.name))
+    return decode(split, title, Format((height, width), channels)).pixels
+
+
 def _augmented(images: np.ndarray, flip: bool, masks: bool) -> Any:
     count, channels, height, width = images.shape
-    down, across = max(height // 8, 1), max(width // 8, 1)
+    down, across = max(height // _SHIFT, 1), max(width // _SHIFT, 1)
     draws = torch.rand(3, count, device="cpu").numpy()
     top = (draws[0] * (2 * down + 1)).astype(int)
     left = (draws[1] * (2 * across + 1)).astype(int)

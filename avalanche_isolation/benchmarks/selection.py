@@ -1,265 +1,222 @@
-"""Choosing a source's classes, and its rows for training, validation and test."""
+"""Choosing each source's classes, and its rows for training, validation and test."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.random import RandomState
 
-from .._errors import Problem, raise_any, refusal
-from .._files import readable
+from .._errors import IsolationError, Problem, raise_any, refusal
+from .._files import readable, user_path
+from .decoding import Contents, read_contents
 from .info import SourceInfo
 from .options import Options
-from .outputs import Outputs, class_outputs, mask_classes, mask_outputs, vector_outputs
-from .rendering import Originals
-from .sources.cache import Pixels
-from .sources.decoding import decode_source, originals
-from .sources.images import Format
+from .sources import targets
+from .sources.labelled_tables import Reading
+from .sources.labels import as_whole_number, respelled
+from .sources.resolve import open_source
 from .sources.sampling import limit, split_off_groups
-from .sources.source import Source, digest, listed
+from .sources.source import Source, listed
 
-Inputs = Pixels | list[str]
-_THUMBNAIL = (32, 32)
+T = TypeVar("T")
+# No source is opened while one of these options is wrong.
+_NEEDED_TO_OPEN = ("objective", "text_column", "label_column")
 
 
-@dataclass(frozen=True)
-class Portion:
-    """Some rows of a pixel file or of a list of texts, and the target of each.
+class Portion(NamedTuple):
+    """Some rows of a source's training or test part, and the target of each."""
 
-    :param originals: The images to train on, if the pixel file has only thumbnails.
-    """
-
-    inputs: Inputs
+    contents: Contents
     rows: np.ndarray
     targets: np.ndarray
-    originals: Originals | None
 
 
-@dataclass(frozen=True)
-class Selection:
-    """A decoded source, with its output names and a portion for each stream."""
+class Selection(NamedTuple):
+    """A source that is read, with its output names and a portion for each stream."""
 
     names: dict[int, str]
     portions: dict[str, Portion]
     info: SourceInfo
-    notes: tuple[str, ...]
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return tuple(self.names.values())
+    notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Contents:
-    """The inputs and labels of a source's training part and any test part."""
+def select(options: Options, problems: Sequence[Problem]) -> list[Selection]:
+    """Open and read every source. One error names all that is wrong at each stage.
 
-    inputs: Sequence[Inputs]
-    labels: list[list[str]]
-    sha256: str
-    unreadable: dict[str, str]
-    bits: int | None = None
-    notes: Sequence[str] = ()
-    originals: Sequence[Originals | None] = (None,)
+    :param problems: Those that are known already.
+    """
+    # Nothing is fetched for a request that is bound to fail.
+    if options.download or any(p.place in _NEEDED_TO_OPEN for p in problems):
+        raise_any(problems)
+    columns = map(options.for_each_source, ("text_column", "label_column"))
+    requests = enumerate(zip(options.sources, options.subsets, *columns, strict=False))
+    sources = _each(_open, ((options, i, *asked) for i, asked in requests), problems)
+    sources = list(_respelled(sources, options))
+    raise_any(_class_problems(sources, [s.classes for s in sources], options))
+    requested = zip(sources, options.subsets, strict=True)
+    selections = _each(_select, ((*pair, options) for pair in requested))
+    raise_any(
+        _class_problems(sources, [[*s.names.values()] for s in selections], options)
+    )
+    return selections
 
 
-def select(source: Source, wanted: Sequence[str] | None, options: Options) -> Selection:
-    """Decode the ``wanted`` classes of a source and draw its portions."""
-    if options.tokenizer is None:
-        contents = _images(source, wanted, options)
-    else:
-        contents = _texts(source, wanted)
-    unreadable = {readable(place): why for place, why in contents.unreadable.items()}
+def _each(
+    step: Callable[..., T], calls: Iterable[Any], known: Sequence[Problem] = ()
+) -> list[T]:
+    """Make every call, and only then raise the problems of all of them."""
+    results, problems = [], list(known)
+    for arguments in calls:
+        try:
+            results.append(step(*arguments))
+        except IsolationError as error:
+            problems += error.problems
+    raise_any(problems)
+    return results
+
+
+def _open(
+    options: Options, position: int, source: Any, wanted: Any, *columns: Any
+) -> Source:
+    learned = list(options.earlier.names.values())
+    reading = Reading(options.modality, columns[0], columns[1], learned, bool(wanted))
+    root = user_path(options.data_root or "data")
+    return open_source(source, reading, options.goal, root, options.download, position)
+
+
+def _respelled(sources: Sequence[Source], options: Options) -> Iterator[Source]:
+    """Spell each class as the user's subset, the model or an earlier domain does."""
+    shared = options.scenario == "domain" and options.goal.has_classes
+    seen: list[str] = []
+    for source, subset in zip(sources, options.subsets, strict=True):
+        if shared and options.earlier.names:
+            source = respelled(source, list(options.earlier.names.values()))
+        yield (source := respelled(source, subset or {*seen}, as_whole_number))
+        seen += source.classes if shared else ()
+
+
+def _class_problems(
+    sources: Sequence[Source], classes: Sequence[Sequence[str]], options: Options
+) -> Iterator[Problem]:
+    """Check the subsets against each source's classes, where those are known yet."""
+    places, subsets = [readable(source.name) for source in sources], options.subsets
+    if options.scenario == "domain" and len(set(subsets)) == 1:
+        # A class that only some domains lack is reported later, not refused.
+        shared = tuple(dict.fromkeys(name for own in classes for name in own))
+        places, classes = ["the stream"], [shared if all(classes) else ()]
+    for place, subset, own in zip(places, subsets, classes, strict=False):
+        if own and (unknown := [name for name in subset if name not in own]):
+            reason = f"has no class {listed(unknown)}"
+            yield Problem(place, reason, f"choose from {listed(own)}")
+
+
+def _select(source: Source, wanted: Sequence[str], options: Options) -> Selection:
+    """Read the ``wanted`` classes of a source, or all, and draw its portions."""
+    verbs = "correct" if source.unreadable else "repair, shrink"  # Rows, or files.
+    source, parts = read_contents(source, wanted, options)
+    unreadable = {readable(place): why for place, why in source.unreadable.items()}
     if not options.skip_unreadable:
-        files = options.tokenizer is None and not source.unreadable
-        verbs = "repair, shrink" if files else "correct"
         remedy = f"{verbs} or remove it, or pass skip_unreadable=True"
         raise_any(Problem(place, why, remedy) for place, why in unreadable.items())
-    if not any(contents.labels):
-        reason = f"has no readable {options.noun}"
+    if not any(labels := [part.labels for part in parts]):
+        reason = f"has no readable {options.modality}"
         raise refusal(source.name, reason, "check its files and classes")
-    outputs = _outputs(source, contents, wanted, options.objective)
+    if options.goal.has_classes:
+        names, values = targets.class_outputs(labels, wanted or source.classes)
+    elif options.goal.per_pixel:
+        names, values = targets.mask_outputs(source, [p.inputs.masks for p in parts])
+    else:
+        names, values = targets.vector_outputs(source, labels)
 
-    groups = np.arange(len(contents.labels[0]))
+    first_copies = np.arange(len(labels[0]))
     if not source.public:
         first: dict[Hashable, int] = {}
-        keys = _identities(contents.inputs[0], groups, options)
-        groups = np.array([first.setdefault(k, row) for row, k in enumerate(keys)], int)
-    rows = _draw(source, outputs.strata[0], outputs.strata[-1], groups, options)
+        for row in range(len(first_copies)):
+            first_copies[row] = first.setdefault(parts[0].identity(row), row)
     portions = {}
-    for stream, chosen in rows.items():
+    for stream, rows in _draw(source, values, first_copies, options).items():
         side = -1 if stream == "test" else 0
-        targets = outputs.targets[side][chosen]
-        portions[stream] = Portion(
-            contents.inputs[side], chosen, targets, contents.originals[side]
-        )
+        portions[stream] = Portion(parts[side], rows, values[side][rows])
 
-    notes = [*source.notes, *contents.notes]
+    notes = [*source.notes]
     if unreadable:
-        notes.append(f"skipped {len(unreadable)} unreadable {options.noun}(s)")
-    notes += _absences(outputs.names, portions, options)
-    notes += _copies(groups, contents.labels[0], options.noun)
-    notes += _overlaps(source, portions, options)
-    name = readable(source.name)
+        notes.append(f"skipped {len(unreadable)} unreadable {options.modality}(s)")
+    notes += _absences(names, portions, options)
+    notes += _copies(first_copies, labels[0], options.modality)
+    notes += _overlaps(source, portions, options.modality)
+    sizes = {"valid": 0} | {stream: len(p.rows) for stream, p in portions.items()}
     info = SourceInfo(
-        name,
+        name := readable(source.name),
         source.file and readable(source.file),
-        source.sha256 or contents.sha256,
-        train=len(rows["train"]),
-        valid=len(rows.get("valid", ())),
-        test=len(rows["test"]),
+        str(source.sha256),
+        **sizes,
         skipped=tuple(unreadable),
-        bit_depth=contents.bits,
+        bit_depth=source.bit_depth,
         columns=source.columns,
     )
-    return Selection(
-        outputs.names, portions, info, tuple(f"{name}: {n}" for n in notes)
-    )
-
-
-def _images(
-    source: Source, wanted: Sequence[str] | None, options: Options
-) -> _Contents:
-    form = options.form
-    splits = [split for split in (source.train, source.test) if split]
-    cached = options.cached(sum(split.length for split in splits))
-    # Thumbnails suffice to find unreadable files and copies, and to hash the source.
-    stored = form if cached else Format(_THUMBNAIL, form.channels)
-    parts, bits, notes = decode_source(source, stored, wanted)
-    on_demand = [
-        None
-        if cached
-        else Originals(
-            originals(split, part, wanted),
-            replace(form, bits=bits),
-            options.train_transform or options.eval_transform,
-            options.eval_transform,
-        )
-        for split, part in zip(splits, parts, strict=True)
-    ]
-    return _Contents(
-        [part.pixels for part in parts],
-        [part.labels for part in parts],
-        digest([(part.pixels.path.stem, part.labels) for part in parts]),
-        source.unreadable
-        | {path: why for part in parts for path, why in part.unreadable.items()},
-        bits,
-        notes,
-        on_demand,
-    )
-
-
-def _texts(source: Source, wanted: Sequence[str] | None) -> _Contents:
-    parts = [
-        [sample for sample in split.samples() if not wanted or sample[1] in wanted]
-        for split in (source.train, source.test)
-        if split
-    ]
-    return _Contents(
-        [[text for text, _ in part] for part in parts],
-        [[label for _, label in part] for part in parts],
-        digest(parts),
-        source.unreadable,
-    )
-
-
-def _outputs(
-    source: Source, contents: _Contents, wanted: Sequence[str] | None, objective: str
-) -> Outputs:
-    if objective == "classification":
-        return class_outputs(contents.labels, wanted or source.classes)
-    if objective == "segmentation":
-        parts = [part for part in contents.inputs if isinstance(part, Pixels)]
-        return mask_outputs(source, parts)
-    return vector_outputs(source, contents.labels)
+    return Selection(names, portions, info, [f"{name}: {note}" for note in notes])
 
 
 def _draw(
-    source: Source,
-    train_labels: np.ndarray,
-    test_labels: np.ndarray,
-    groups: np.ndarray,
-    options: Options,
+    source: Source, values: list[np.ndarray], groups: np.ndarray, options: Options
 ) -> dict[str, np.ndarray]:
+    """Draw each stream's rows, in the proportions of the classes if there are any."""
+    strata = [v if options.goal.has_classes else np.zeros(len(v), int) for v in values]
+    labels = {"train": strata[0], "test": strata[-1]}
+    rows = {stream: np.arange(len(own)) for stream, own in labels.items()}
     # A stream of random numbers for each choice, so that no option moves another.
-    cut, train_draw, test_draw, valid_draw = (
-        RandomState([options.seed, choice]) for choice in range(4)
-    )
-    train, test = np.arange(len(train_labels)), np.arange(len(test_labels))
-    if source.test is None:
-        share = options.test_fraction
-        train, test = split_off_groups(train, train_labels, groups, share, cut)
-    raise_any(
-        _too_low(source.name, "train_limit", options.train_limit, train_labels[train]),
-        _too_low(source.name, "test_limit", options.test_limit, test_labels[test]),
-    )
-    rows = {
-        "train": limit(train, train_labels, options.train_limit, train_draw),
-        "test": limit(test, test_labels, options.test_limit, test_draw),
-    }
+    choices = enumerate(("cut", "train", "test", "valid"))
+    random = {name: RandomState([options.seed, number]) for number, name in choices}
+    if len(source.splits) == 1:
+        rows["train"], rows["test"] = split_off_groups(
+            rows["train"], strata[0], groups, options.test_fraction, random["cut"]
+        )
+    problems = []
+    for stream, most in ("train", options.train_limit), ("test", options.test_limit):
+        classes = len(np.unique(labels[stream][rows[stream]]))
+        if most is not None and most < classes:
+            reason = f"{stream}_limit={most} cannot hold its {classes} classes"
+            remedy = "raise the limit, or choose fewer classes"
+            problems.append(Problem(source.name, reason, remedy))
+        else:
+            rows[stream] = limit(rows[stream], labels[stream], most, random[stream])
+    raise_any(problems)
     if options.validation:
         rows["train"], rows["valid"] = split_off_groups(
-            rows["train"], train_labels, groups, options.validation, valid_draw
+            rows["train"], strata[0], groups, options.validation, random["valid"]
         )
     return rows
-
-
-def _too_low(
-    place: str, option: str, count: int | None, labels: np.ndarray
-) -> Iterator[Problem]:
-    classes = len(np.unique(labels))
-    if count is not None and count < classes:
-        reason = f"{option}={count} cannot hold its {classes} classes"
-        yield Problem(place, reason, "raise the limit, or choose fewer classes")
-
-
-def _identities(inputs: Inputs, rows: np.ndarray, options: Options) -> list[Hashable]:
-    """Give each row a key that its exact copies share."""
-    if isinstance(inputs, Pixels):
-        images = inputs.array[:, : options.form.channels]
-        return [hashlib.sha256(images[row].tobytes()).digest() for row in rows]
-    return [inputs[row] for row in rows]
 
 
 def _absences(
     names: dict[int, str], portions: dict[str, Portion], options: Options
 ) -> Iterator[str]:
-    if options.objective == "regression":
-        return
-    for stream, portion in portions.items():
-        if options.objective == "segmentation" and isinstance(portion.inputs, Pixels):
-            present = mask_classes(portion.inputs, portion.rows)
-        elif options.objective == "multilabel":
-            present = set(portion.targets.nonzero()[1].tolist())
-        else:
-            present = set(portion.targets.tolist())
-        if absent := [name for label, name in names.items() if label not in present]:
-            yield f"no {stream} {options.noun} of {listed(absent)}"
+    for stream, (contents, rows, values) in portions.items():
+        masks = (contents.inputs.masks[row] for row in rows)
+        present = targets.count_outputs(
+            options.goal, masks if options.goal.per_pixel else values
+        )
+        if absent := [name for label, name in names.items() if not present[label]]:
+            yield f"no {stream} {options.modality} of {listed(absent)}"
 
 
-def _copies(groups: np.ndarray, labels: list[str], noun: str) -> Iterator[str]:
-    """Report copies; ``groups`` holds the first row that each row is equal to."""
-    copies = np.flatnonzero(groups != np.arange(len(groups)))
+def _copies(first_copies: np.ndarray, labels: list[str], noun: str) -> Iterator[str]:
+    """Report copies, given the first row that each row is equal to."""
+    copies = np.flatnonzero(first_copies != np.arange(len(labels)))
     if len(copies):
-        clashes = sum(labels[row] != labels[groups[row]] for row in copies)
+        clashes = sum(labels[row] != labels[first_copies[row]] for row in copies)
         more = f", {clashes} of them with another label" if clashes else ""
         yield f"{len(copies)} {noun}(s) are copies of others{more}"
 
 
-def _overlaps(
-    source: Source, portions: dict[str, Portion], options: Options
-) -> Iterator[str]:
-    held_out = ["test"] if source.public else [s for s in portions if s != "train"]
-    train, *others = (
-        _identities(portions[stream].inputs, portions[stream].rows, options)
-        for stream in ("train", *held_out)
-    )
-    seen, noun = set(train), options.noun
-    for stream, keys in zip(held_out, others, strict=True):
-        if count := sum(key in seen for key in keys):
+def _overlaps(source: Source, portions: dict[str, Portion], noun: str) -> Iterator[str]:
+    keys = {stream: map(p.contents.identity, p.rows) for stream, p in portions.items()}
+    seen = set(keys.pop("train"))
+    for stream in ["test"] if source.public else keys:
+        if count := sum(key in seen for key in keys[stream]):
             yield (
-                f"{count} of {len(keys)} {stream} {noun}s are also training {noun}s, "
-                "which flatters the scores"
+                f"{count} of {len(portions[stream].rows)} {stream} {noun}s are also "
+                f"training {noun}s, which flatters the scores"
             )

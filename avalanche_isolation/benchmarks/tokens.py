@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -24,12 +25,40 @@ MOST_TOKENS = 1_000_000
 TEXT_RULES = ("prompt", "lowercase", "padding_side")
 
 
-@dataclass(frozen=True)
-class Padding:
-    """How a tokenizer pads: on which side, and with what for each of its outputs."""
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """A tokenizer's outputs for some texts, from which batches are cut.
 
-    left: bool
-    values: dict[str, Any]
+    :param arrays: Those in ``padding`` hold the texts' tokens end to end, so one
+        long text costs the others nothing. The rest have a row for each text.
+    :param bounds: Where each text starts there, and where the last one ends.
+    :param altered: Which texts were cut.
+    :param padding: The value with which the tokenizer pads each output.
+    :param left: It pads before the text.
+    """
+
+    arrays: dict[str, np.ndarray]
+    bounds: np.ndarray
+    altered: np.ndarray
+    padding: dict[str, Any]
+    left: bool = False
+
+    def render(self, rows: Any) -> tuple[dict[str, Tensor], None]:
+        """Gather a batch, padded to its longest text."""
+        rows = np.asarray(rows)
+        starts, ends = self.bounds[rows, None], self.bounds[rows + 1, None]
+        width = (ends - starts).max(initial=1)
+        places = (ends - width if self.left else starts) + np.arange(width)
+        real = (starts <= places) & (places < ends)
+        batch = {}
+        for key, array in self.arrays.items():
+            if key not in self.padding:
+                batch[key] = array.take(rows, axis=0)
+                continue
+            shape = (*real.shape, *array.shape[1:])
+            batch[key] = np.full(shape, self.padding[key], array.dtype)
+            batch[key][real] = array[places[real]]
+        return {key: torch.from_numpy(part) for key, part in batch.items()}, None
 
     def join(self, texts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """Make a batch of single texts, which may differ in length."""
@@ -40,43 +69,10 @@ class Padding:
                 batch[key] = torch.stack(parts)
                 continue
             flipped = [part.flip(0) for part in parts] if self.left else parts
-            value = self.values.get(key, 0)
+            value = self.padding.get(key, 0)
             padded = torch.nn.utils.rnn.pad_sequence(flipped, True, value)
             batch[key] = padded.flip(1) if self.left else padded
         return batch
-
-
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    """A tokenizer's outputs for some texts, from which batches are cut.
-
-    :param arrays: Those in ``padding.values`` hold the texts' tokens end to end, so one
-        long text costs the others nothing. The rest have a row for each text.
-    :param bounds: Where each text starts there, and where the last one ends.
-    :param altered: Which texts were cut.
-    """
-
-    arrays: dict[str, np.ndarray]
-    bounds: np.ndarray
-    padding: Padding
-    altered: np.ndarray
-
-    def render(self, rows: Any) -> tuple[dict[str, Tensor], None]:
-        """Gather a batch, padded to its longest text."""
-        rows = np.asarray(rows)
-        starts, ends = self.bounds[rows, None], self.bounds[rows + 1, None]
-        width = (ends - starts).max(initial=1)
-        places = (ends - width if self.padding.left else starts) + np.arange(width)
-        real = (starts <= places) & (places < ends)
-        batch = {}
-        for key, array in self.arrays.items():
-            if key not in self.padding.values:
-                batch[key] = array.take(rows, axis=0)
-                continue
-            shape = (*real.shape, *array.shape[1:])
-            batch[key] = np.full(shape, self.padding.values[key], array.dtype)
-            batch[key][real] = array[places[real]]
-        return {key: torch.from_numpy(part) for key, part in batch.items()}, None
 
     def plain(self) -> Tokens:
         """Return these tokens: texts are not augmented."""
@@ -104,7 +100,8 @@ class Tokenizer:
 
     def tokens(self, place: str, texts: list[str]) -> Tokens:
         """Tokenise the texts, and keep the first ``max_length`` tokens of each."""
-        texts = [self.rules.get("prompt", "") + text for text in texts]
+        # Many tokenizers read an accent that is a character of its own as another word.
+        texts = [self.rules.get("prompt", "") + normalize("NFC", x) for x in texts]
         texts = list(map(str.lower, texts)) if self.rules.get("lowercase") else texts
         try:
             if not hasattr(self.call, "padding_side"):  # Not one of Hugging Face's.
@@ -128,15 +125,13 @@ class Tokenizer:
         if len(full := np.flatnonzero(np.diff(tokens.bounds) == limit)):
             longer = call([texts[i] for i in full], max_length=limit + 1, **options)
             tokens.altered[full] = np.sum(longer[_MASK], axis=1) > limit
-        values = {
-            "input_ids": call.pad_token_id,
-            "token_type_ids": call.pad_token_type_id,
-        }
+        values = {"input_ids": call.pad_token_id}
+        values["token_type_ids"] = call.pad_token_type_id
         if _MASK not in call.model_input_names:
             del tokens.arrays[_MASK]
         left = self.rules.get("padding_side", call.padding_side) == "left"
-        padding = Padding(left, {key: values.get(key, 0) for key in tokens.arrays})
-        return replace(tokens, padding=padding)
+        padding = {key: values.get(key, 0) for key in tokens.arrays}
+        return replace(tokens, padding=padding, left=left)
 
 
 def as_tokenizer(
@@ -174,8 +169,7 @@ def _unpadded(arrays: dict[str, np.ndarray], max_length: int) -> Tokens:
     """Find out how ``arrays`` are padded, and keep each text's first tokens."""
     if _MASK not in arrays:  # Nothing tells padding from text.
         count = len(next(iter(arrays.values())))
-        bounds = np.zeros(count + 1, int)
-        return Tokens(arrays, bounds, Padding(False, {}), np.zeros(count, bool))
+        return Tokens(arrays, np.zeros(count + 1, int), np.zeros(count, bool), {})
     real = arrays[_MASK] != 0
     left = bool((~real[:, :1] & real[:, -1:]).any())
     values = {
@@ -186,16 +180,12 @@ def _unpadded(arrays: dict[str, np.ndarray], max_length: int) -> Tokens:
     kept = real & (real.cumsum(axis=1) <= max_length)
     arrays = arrays | {key: arrays[key][kept] for key in values}
     bounds = np.r_[0, kept.sum(axis=1).cumsum()]
-    return Tokens(arrays, bounds, Padding(left, values), real.sum(axis=1) > max_length)
+    return Tokens(arrays, bounds, real.sum(axis=1) > max_length, values, left)
 
 
 def _joined(parts: list[Tokens]) -> Tokens:
-    return Tokens(
-        {
-            key: np.concatenate([p.arrays[key] for p in parts])
-            for key in parts[0].arrays
-        },
-        np.concatenate([[0], *(np.diff(p.bounds) for p in parts)]).cumsum(),
-        parts[0].padding,
-        np.concatenate([p.altered for p in parts]),
-    )
+    keys = parts[0].arrays
+    arrays = {key: np.concatenate([p.arrays[key] for p in parts]) for key in keys}
+    bounds = np.concatenate([[0], *(np.diff(p.bounds) for p in parts)]).cumsum()
+    altered = np.concatenate([p.altered for p in parts])
+    return replace(parts[0], arrays=arrays, bounds=bounds, altered=altered)

@@ -10,7 +10,7 @@ from typing import Any
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import readable
-from avalanche_isolation.benchmarks.sources.labelled_tables import Reading, open_texts
+from avalanche_isolation.benchmarks.sources.labelled_tables import Reading
 from avalanche_isolation.benchmarks.sources.labels import folded, respelled
 from avalanche_isolation.benchmarks.sources.resolve import open_source
 from avalanche_isolation.benchmarks.sources.source import Source, class_name, listed
@@ -40,10 +40,9 @@ def open_labelled(
     known = [
         name for task in manifest.tasks for name in manifest.classes(task).values()
     ]
-    reading = Reading(columns["text_column"], columns["label_column"], known)
-    if manifest.base.modality == "text":
-        return open_texts(0, path, reading)
-    return open_source(0, path, "classification", Path("data"), False, reading)
+    return open_source(
+        path, Reading(modality, columns["text_column"], columns["label_column"], known)
+    )
 
 
 def _named(path: str, manifest: Manifest) -> str | None:
@@ -80,7 +79,7 @@ def evaluate(source: Source, own: Opened, every: Opened | None) -> Evaluation:
         warnings.warn(f"{source.name}: {note}", stacklevel=3)
     evaluation = Evaluation(task, skipped=dict(source.unreadable))
     _check_classes(source, task, own.answerer.classes[0])
-    samples = enumerate((source.test or source.train).samples())
+    samples = enumerate(source.splits[-1].samples())
     while some := list(islice(samples, own.preparer.window)):
         items = [Item(_name(row, value), value) for row, (value, _) in some]
         prepared = own.preparer(items)

@@ -10,9 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from avalanche_isolation._errors import IsolationError, check_count, raise_any, refusal
+from avalanche_isolation._errors import (
+    IsolationError,
+    check_count,
+    raise_any,
+    refusal,
+)
 from avalanche_isolation._files import user_path
-from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE, check_range
+from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE
 from avalanche_isolation.benchmarks.sources.source import class_name
 from avalanche_isolation.learner import choosing, editing, provenance
 from avalanche_isolation.learner.bases import Origin
@@ -106,10 +111,10 @@ class Learner:
         raise_any(
             *(check_count(name, n) for name, n in counts.items() if n is not None),
             *(
-                check_range("image_size", side, 1, MAX_IMAGE_SIZE)
+                check_count("image_size", side, 1, MAX_IMAGE_SIZE)
                 for side in ({*sides} if image_size is not None else ())
             ),
-            check_range("seed", seed, 0, 2**32 - 1),
+            check_count("seed", seed, 0, 2**32 - 1),
         )
         requests = [(choosing.task_name(task, path), path) for path in paths]
         found = self._folder.find()  # Refuse a wrong folder before the slow imports.

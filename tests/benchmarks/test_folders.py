@@ -103,8 +103,8 @@ GREY = Image.fromarray(RAMP)
 COLOUR = Image.fromarray(np.dstack([RAMP, RAMP.T, 255 - RAMP]))
 SIDEWAYS = Image.Exif()
 SIDEWAYS[0x0112] = 6
-WIDE = Image.new("RGB", (14, 8), "white")
-WIDE.paste(COLOUR, (3, 0))
+WIDE = Image.new("RGB", (12, 8), "white")
+WIDE.paste(COLOUR, (2, 0))
 KEPT = {
     "grey.png": (GREY, GREY),
     "grey-alpha.png": (GREY.convert("LA"), GREY),
@@ -117,7 +117,7 @@ KEPT = {
     "16-bit.png": (Image.fromarray(RAMP.astype(np.uint16) * 257), GREY),
     "16-bit.tiff": (Image.fromarray((RAMP.astype("u2") * 257).astype(">u2")), GREY),
     "wide.bmp": (WIDE, COLOUR),
-    "large.jpeg": (Image.new("RGB", (900, 500), (0, 90, 160)), picture((0, 90, 160))),
+    "large.jpeg": (Image.new("RGB", (900, 600), (0, 90, 160)), picture((0, 90, 160))),
     "exif.png": (COLOUR.rotate(90), COLOUR),
     "exif.jpg": (GREY.rotate(90), GREY),
 }
@@ -128,7 +128,7 @@ def test_every_kind_of_image_gives_the_clean_pixels(tmp_path, name):
     kept, expected = KEPT[name]
     options = {"exif": SIDEWAYS} if "exif" in name else {}
     save(kept, tmp_path / "train" / "a" / name, quality=100, **options)
-    save(picture((0, 99, 0), size=(5, 11)), tmp_path / "test" / "a" / "other size.png")
+    save(picture((0, 99, 0), size=(7, 11)), tmp_path / "test" / "a" / "other size.png")
     found = as_bytes(build(tmp_path).train_stream[0].dataset[0][0]).permute(1, 2, 0)
     error = np.abs(found.numpy().astype(int) - np.asarray(expected.convert("RGB")))
     assert error.max() <= (2 if ".jp" in name.lower() else 0)

@@ -14,8 +14,10 @@ from torchvision import datasets
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
 from avalanche_isolation.benchmarks.catalog import STREAMS
-from avalanche_isolation.benchmarks.sources.downloads import download_checked
-from avalanche_isolation.benchmarks.sources.public_datasets import KNOWN
+from avalanche_isolation.benchmarks.sources.public_datasets import (
+    KNOWN,
+    download_checked,
+)
 from tests.benchmarks import miniatures
 from tests.benchmarks.helpers import as_bytes, fingerprint, npz, save, tensors
 

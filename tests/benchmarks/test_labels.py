@@ -7,8 +7,9 @@ import pytest
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
-from avalanche_isolation.benchmarks.sources.labelled_tables import Reading, open_texts
+from avalanche_isolation.benchmarks.sources.labelled_tables import Reading
 from avalanche_isolation.benchmarks.sources.labels import respelled
+from avalanche_isolation.benchmarks.sources.resolve import open_source
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def read(tmp_path):
     def read(labels, known=()):
         table = pd.DataFrame({"text": "a", "label": list(labels)})
         table.to_csv(tmp_path / "a.csv", index=False)
-        return open_texts(0, tmp_path / "a.csv", Reading(known=known))
+        return open_source(tmp_path / "a.csv", Reading("text", known=known))
 
     return read
 
@@ -46,10 +47,10 @@ def test_several_labels_in_a_cell_are_refused_with_the_way(read, labels):
 def test_a_list_of_one_label_is_that_label_and_a_longer_one_is_refused(tmp_path, write):
     path = tmp_path / write.__name__.replace("_", ".")
     write(pd.DataFrame({"text": "a", "labels": [["x"], ["y"]]}), path)
-    assert open_texts(0, path, Reading()).classes == ("x", "y")
+    assert open_source(path, Reading("text")).classes == ("x", "y")
     write(pd.DataFrame({"text": "a", "labels": [["x"], ["x", "y"]]}), path)
     with pytest.raises(IsolationError, match=r"several labels.*\['x', 'y'\]"):
-        open_texts(0, path, Reading())
+        open_source(path, Reading("text"))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,7 @@ def test_a_list_of_one_label_is_that_label_and_a_longer_one_is_refused(tmp_path,
         ["01", "1", "007"],
         ["None", "Mild", "unknown"],
         ["NA", "EU"],
+        ["INF", "PAST"],
         ["+", "-"],
         [".", "?", "!"],
         [str(n) for n in range(1, 200)],
@@ -78,7 +80,7 @@ def test_a_list_of_one_label_is_that_label_and_a_longer_one_is_refused(tmp_path,
 )
 def test_real_classes_stay_as_typed(read, labels):
     source = read(labels)
-    assert [label for _, label in source.train.samples()] == labels
+    assert [label for _, label in source.splits[0].samples()] == labels
 
 
 def test_the_spellings_of_one_number_are_one_class_in_the_order_of_numbers(read):
@@ -91,6 +93,10 @@ def test_a_mark_for_not_labelled_is_no_class_unless_it_is_known(read, mark):
     assert source.classes == ("ham", "spam")
     assert f"not labelled by {mark!r}" in next(iter(source.unreadable.values()))
     assert mark in read(["spam", mark], known=[mark]).classes
+
+
+def test_infinity_among_numbers_is_no_class(read):
+    assert read(["1", "2", "-inf", "Infinity"]).classes == ("1", "2")
 
 
 @pytest.mark.parametrize(
@@ -142,4 +148,4 @@ def test_subsets_and_domains_match_a_number_however_it_is_spelled(tmp_path):
 
 def test_labels_outside_a_chosen_subset_do_not_matter(tmp_path):
     (path := tmp_path / "a.csv").write_text('text,label\nw,a\nx,b\ny,"a,b"\nz,N/A')
-    assert open_texts(0, path, Reading(subset=True)).unreadable == {}
+    assert open_source(path, Reading("text", subset=True)).unreadable == {}

@@ -85,8 +85,8 @@ def test_subsets_and_views_stay_fast_and_all_else_is_left_to_avalanche(root):
     assert torch.equal(negated[0][0], -first[4][0])
     relabelled = first.update_data_attribute("targets_task_labels", [7] * 36)
     assert relabelled[0][2] == 7
-    for dataset in (first + second, negated, relabelled, [1, 2]):
-        assert batch_loader(dataset, batch_size=4, shuffle=False) is None
+    for dataset in (first + second, negated, relabelled):
+        assert type(batch_loader(dataset, batch_size=4)) is DataLoader
 
 
 def test_concatenation_with_a_foreign_dataset_either_way_round(root):

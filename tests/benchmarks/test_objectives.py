@@ -87,10 +87,10 @@ def test_a_mask_is_shifted_and_mirrored_with_its_image(tmp_path):
 
 
 def test_a_mask_is_cropped_as_its_image_and_gains_no_class(tmp_path):
-    masks = np.full((36, 4, 8), 9)
-    masks[:, :, 2:4], masks[:, :, 4:6], masks[:, 0] = 0, 5, 255
+    masks = np.full((36, 4, 6), 9)
+    masks[:, :, 1:3], masks[:, :, 3:5], masks[:, 0] = 0, 5, 255
     path = saved(
-        tmp_path / "a.npz", "segmentation", x_train=X[:, :4, :, 1], y_train=masks
+        tmp_path / "a.npz", "segmentation", x_train=X[:, :4, :6, 1], y_train=masks
     )
     benchmark = build(path, "segmentation")
     expected = [[255] * 8] * 2 + [[0] * 4 + [5] * 4] * 6

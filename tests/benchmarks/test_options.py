@@ -167,7 +167,7 @@ def test_one_error_lists_every_bad_option_and_source():
         ({"classes": range(10**12)}, "names no subset"),
         ({"image_size": 10**400}, "from 1 to 1,024"),
         ({"objective": "ranking"}, "objective: 'ranking' is not a choice"),
-        ({"splits": [1]}, "1 entries for 2 sources"),
+        ({"splits": [1]}, "1 entries for 2 source"),
         ({"splits": 3}, "b: its 2 classes cannot fill 3"),
         ({"train_limit": 3, "validation": 0.5}, "a: has no valid image"),
     ],

@@ -14,8 +14,10 @@ from avalanche_isolation.benchmarks import (
     assembly,
     contact_sheet,
     describe,
+    heterogeneous_benchmark,
     named_benchmark,
 )
+from avalanche_isolation.benchmarks.appending import benchmark_like
 from avalanche_isolation.benchmarks.catalog import STREAMS
 from tests.benchmarks.helpers import npz, tensors
 
@@ -166,3 +168,14 @@ def test_the_contact_sheet_shows_each_experience(tmp_path):
     assert counts[255, 0, 0] == pytest.approx(2 * counts[0, 255, 255], rel=0.05)
     with pytest.raises(IsolationError, match="not the name of a picture"):
         contact_sheet(benchmark, tmp_path / "mnist.npz")
+
+
+def test_the_contact_sheet_turns_reversed_channels_back(tmp_path):
+    red = np.full((36, 8, 8, 3), (255, 0, 0), np.uint8)
+    source = npz(tmp_path / "a.npz", x_train=red)
+    stored = heterogeneous_benchmark([source]).info.preprocessing
+    benchmark = benchmark_like(stored | {"channel_order": "BGR"}, source)
+    assert benchmark.train_stream[0].dataset[0][0][:, 0, 0].tolist() == [-1, -1, 1]
+    with Image.open(contact_sheet(benchmark, tmp_path / "sheet.png")) as sheet:
+        colours = {colour for _, colour in sheet.convert("RGB").getcolors(1 << 16)}
+    assert (255, 0, 0) in colours and (0, 0, 255) not in colours

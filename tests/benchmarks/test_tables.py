@@ -13,7 +13,8 @@ from pyarrow import parquet
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.benchmarks.sources import limits
-from avalanche_isolation.benchmarks.sources.labelled_tables import Reading, open_texts
+from avalanche_isolation.benchmarks.sources.labelled_tables import Reading
+from avalanche_isolation.benchmarks.sources.resolve import open_source
 from avalanche_isolation.learner.inputs import items_of
 
 ROWS = [("café, please", "1"), ('"Hi" she said', "2"), ("NA", "None"), ("007", "1")]
@@ -54,11 +55,11 @@ SAVED = {
 
 def read(path, content, text_column=None, label_column=None):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return open_texts(0, path, Reading(text_column, label_column))
+    return open_source(path, Reading("text", text_column, label_column))
 
 
 def opened(path):
-    return open_texts(0, path, Reading())
+    return open_source(path, Reading("text"))
 
 
 def inputs(path, column=None):
@@ -69,22 +70,26 @@ def inputs(path, column=None):
 @pytest.mark.parametrize("name", SAVED)
 def test_every_form_gives_the_clean_rows(tmp_path, name):
     source = read(tmp_path / name, SAVED[name])
-    assert (source.train.samples(), source.notes, source.unreadable) == (ROWS, (), {})
+    assert (source.splits[0].samples(), source.notes, source.unreadable) == (
+        ROWS,
+        (),
+        {},
+    )
     assert list(filter(None, inputs(tmp_path / name))) == [text for text, _ in ROWS]
 
 
 def test_quotation_marks_in_tsv_swallow_no_row_and_may_hold_a_line_break(tmp_path):
     bare = read(tmp_path / "a.tsv", 'text\tlabel\n"one\ta\ntwo"\tb\n')
-    assert bare.train.samples() == [('"one', "a"), ('two"', "b")]
+    assert bare.splits[0].samples() == [('"one', "a"), ('two"', "b")]
     quoted = read(tmp_path / "a.tsv", 'text\tlabel\r\n"one\r\ntwo"\tb\r\n')
-    assert quoted.train.samples() == [("one\ntwo", "b")]
+    assert quoted.splits[0].samples() == [("one\ntwo", "b")]
 
 
 def test_named_columns_win_and_a_guess_among_several_is_reported(tmp_path):
     content = "text,label,Subject,team\nlong,a,short,b\n"
     named = read(tmp_path / "a.csv", content, "subject", "team")
-    assert (named.train.samples(), named.notes) == ([("short", "b")], ())
-    assert "'Subject', 'team' is not used" in read(tmp_path / "a.csv", content).notes[0]
+    assert (named.splits[0].samples(), named.notes) == ([("short", "b")], ())
+    assert "not used: 'Subject', 'team'" in read(tmp_path / "a.csv", content).notes[0]
     with pytest.raises(IsolationError, match="for text_column, write 'Subject'"):
         read(tmp_path / "a.csv", content, "subjet")
 
@@ -101,7 +106,7 @@ def test_json_that_is_no_text_or_number_is_no_label(tmp_path):
     labels = ["12345678901234567891", "Infinity", "[]", "null", "true"]
     lines = "\n\n".join(f'{{"text": "a", "label": {label}}}' for label in labels)
     source = read(tmp_path / "a.jsonl", lines)
-    assert source.train.samples() == [("a", labels[0]), ("a", "True")]
+    assert source.splits[0].samples() == [("a", labels[0]), ("a", "True")]
     assert [place[-5:] for place in source.unreadable] == ["row 3", "row 5", "row 7"]
 
 
@@ -153,8 +158,11 @@ def test_a_folder_gives_its_train_and_test_tables_and_reports_others(tmp_path):
     for name in ("Train.csv", "dev.csv", "~$Train.csv"):
         (tmp_path / name).write_text(CLEAN, "utf-8")
     (tmp_path / "test.tsv").write_text("text\tlabel\nhello\t3\n")
-    source = open_texts(0, tmp_path, Reading())
-    assert (source.train.samples(), source.test.samples()) == (ROWS, [("hello", "3")])
+    source = open_source(tmp_path, Reading("text"))
+    assert (source.splits[0].samples(), source.splits[1].samples()) == (
+        ROWS,
+        [("hello", "3")],
+    )
     assert source.notes == ("1 table(s) are not used: 'dev.csv'",)
 
 
@@ -190,7 +198,7 @@ def test_the_rows_that_pandas_wrote_come_back(tmp_path, name):
     rows = [(text, "ab"[n % 2]) for n, text in enumerate(texts)]
     table, path = pd.DataFrame(rows, columns=["text", "label"]), tmp_path / name
     WRITERS[name](table, path)
-    assert opened(path).train.samples() == rows
+    assert opened(path).splits[0].samples() == rows
     assert inputs(path) == texts
     WRITERS[name](table[["text"]][1008:], path)
     assert inputs(path) == texts[1008:]
@@ -219,7 +227,9 @@ def test_predict_gets_one_input_for_each_row(tmp_path, name, content, expected):
 
 def test_half_an_emoji_rejects_nothing(tmp_path):
     content = "text,label\ncut \ud83d,a\n".encode(errors="surrogatepass")
-    assert read(tmp_path / "a.csv", content).train.samples() == [(r"cut \ud83d", "a")]
+    assert read(tmp_path / "a.csv", content).splits[0].samples() == [
+        (r"cut \ud83d", "a")
+    ]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.parquet"])
@@ -256,7 +266,7 @@ def edit_sheet(path, old, new):
 def test_a_workbook_gives_its_one_table_and_never_a_guess_among_two(tmp_path):
     table, notes = [("text", "label"), ("a", "b")], [("Made by", "me")]
     path = workbook(tmp_path / "a.xlsx", ["old"], notes=notes, old=table, new=table)
-    assert opened(path).train.samples() == [("a", "b")]
+    assert opened(path).splits[0].samples() == [("a", "b")]
     with pytest.raises(IsolationError, match="several sheets, 'old', 'new'"):
         opened(workbook(path, old=table, new=table))
 
@@ -271,7 +281,7 @@ def test_a_workbooks_values_are_read_as_they_are_shown(tmp_path):
     edit_sheet(path, b"</worksheet>", b'<extLst><ext uri="a"/></extLst></worksheet>')
     source = opened(path)
     expected = ["True", "3", "2.5", "2024-05-01", "4"]
-    assert source.train.samples() == [("a\rb", label) for label in expected]
+    assert source.splits[0].samples() == [("a\rb", label) for label in expected]
     assert "formula without a result" in source.unreadable[f"{path}, row 7"]
     assert "not labelled by '#N/A'" in source.unreadable[f"{path}, row 8"]
 
@@ -280,7 +290,7 @@ def test_missing_values_in_parquet_are_named(tmp_path):
     columns = {"text": ["a", None, "c", "d"], "label": [1.5, 1.5, float("nan"), None]}
     parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
     source = opened(tmp_path / "a.parquet")
-    assert source.train.samples() == [("a", "1.5")]
+    assert source.splits[0].samples() == [("a", "1.5")]
     assert list(source.unreadable.values()) == ["has no text", *["has no label"] * 2]
 
 

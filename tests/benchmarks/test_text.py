@@ -13,6 +13,7 @@ from avalanche_isolation.benchmarks import (
     contact_sheet,
     describe,
     heterogeneous_benchmark,
+    prepare,
 )
 from avalanche_isolation.benchmarks.loading import batch_loader
 from tests.benchmarks.helpers import tensors
@@ -102,6 +103,15 @@ def test_a_function_is_called_once_for_each_text_and_cut_to_length(table, left):
     assert stored == {"tokenizer": "counted", "max_length": 3, "by_name": False}
 
 
+def test_an_accent_is_one_character_however_it_was_saved(table):
+    def lengths(batch):
+        return {"input_ids": [[len(text)] for text in batch]}
+
+    rule = build(table, tokenizer=lengths).info.preprocessing
+    batch = prepare(["caf\u00e9", "cafe\u0301"], rule, tokenizer=lengths)
+    assert batch["input_ids"].tolist() == [[4], [4]]
+
+
 def test_a_tokenizer_is_loaded_from_a_folder(table, tmp_path):
     hugging_face(model_max_length=64).save_pretrained(tmp_path / "model")
     benchmark = build(table, tokenizer=tmp_path / "model", max_length=64)
@@ -159,7 +169,8 @@ def test_incomplete_rows_are_refused_or_skipped(tmp_path):
         ({"augment": True}, "augment: is for images"),
         ({"objective": "regression"}, "objective: is for images"),
         ({"max_length": 10**9}, "max_length: 1000000000 is out of range"),
-        ({"text_column": ["a", "b"]}, "names no columns"),
+        ({"text_column": ["a", "b"]}, "text_column: has 2 entries for 1 source"),
+        ({"text_column": 7}, "names no columns"),
         ({"tokenizer": 7}, "tokenizer: cannot be called"),
         ({"tokenizer": lambda batch: batch}, "a dict of padded tensors"),
     ],

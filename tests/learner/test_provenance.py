@@ -14,7 +14,7 @@ def model(desk, tmp_path):
     return h.learner(shutil.copytree(desk.folder, tmp_path / "desk"))
 
 
-@pytest.mark.filterwarnings("ignore:.*is not used")
+@pytest.mark.filterwarnings("ignore:.*not used")
 def test_every_later_call_reads_the_columns_that_the_task_learned_from(model, tmp_path):
     rows = [(text, "dog", team, "other") for text, team in samples(ant="a", bee="b")]
     path = write(tmp_path / "t.csv", "title,text,team,label", rows)

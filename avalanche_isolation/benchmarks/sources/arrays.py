@@ -1,62 +1,43 @@
-"""Sources kept as arrays: ``.npz`` files, and arrays in memory."""
+"""Sources kept as ``.npz`` files."""
 
 from __future__ import annotations
 
-import hashlib
 import math
-import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
 
 from ..._errors import IsolationError, Problem, raise_any, refusal
 from ..._files import file_hash
+from ...subnets.objectives import Objective
 from .images import check_pixels
 from .source import (
     TEST_NAMES,
     Source,
     Split,
     class_name,
+    counted_note,
     digest,
     distinct_names,
-    listed,
     sorted_classes,
 )
-from .targets import check_targets, labelled
+from .targets import check_targets, labelled, name_of
 
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    EOFError,
-    MemoryError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+_UNREADABLE = (OSError, ValueError, EOFError, MemoryError, BadZipFile, zlib.error)
 _LAYOUT = (
     "save it with numpy.savez(path, x_train=..., y_train=...), adding x_test, y_test "
     "and classes if you have them, each as an array of numbers or strings"
 )
 
 
-def array_split(
-    place: str, objective: str, images: np.ndarray, targets: np.ndarray
-) -> Split:
-    """Wrap images and targets that are already in memory."""
-    contents = hashlib.sha256(images.tobytes() + targets.tobytes()).hexdigest()
-    return Split(
-        lambda: map(partial(labelled, place, objective), images, targets),
-        len(images),
-        digest(contents, images.shape, objective),
-    )
-
-
-def read_npz(name: str, path: Path, objective: str) -> Source:
+def read_npz(path: Path, objective: Objective) -> Source:
     """Check an ``.npz`` file and read its targets; the images are streamed later."""
     with _archive(path) as archive:
         headers = {}
@@ -77,7 +58,7 @@ def read_npz(name: str, path: Path, objective: str) -> Source:
             classes = arrays[keys["classes"]] if "classes" in keys else None
     for (_, key), values in zip(parts, targets, strict=True):
         check_targets(f"{path}, {key}", objective, values)
-    if objective == "classification":
+    if objective.has_classes:
         names, targets = _class_targets(path, targets, classes)
     else:
         names = () if classes is None else distinct_names(_text(classes).ravel())
@@ -86,23 +67,20 @@ def read_npz(name: str, path: Path, objective: str) -> Source:
         Split(
             partial(_samples, path, key, objective, values),
             len(values),
-            digest(sha256, key, objective),
+            digest(sha256, key, name_of(objective)),
         )
         for (key, _), values in zip(parts, targets, strict=True)
     ]
     used = {keys.get("classes"), *(key for part in parts for key in part)}
     unused = [key for key in headers if key not in used]
-    notes = (
-        (f"{len(unused)} array(s) are not used: {listed(unused)}",) if unused else ()
-    )
-    test = splits[1] if held_out else None
-    return Source(name, splits[0], test, names, str(path), sha256, notes)
+    notes = counted_note(unused, "array(s) are not used")
+    return Source(path.stem, splits, names, str(path), sha256, notes)
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def _archive(path: Path) -> Iterator[ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with ZipFile(path) as archive:
             yield archive
     except IsolationError:
         raise
@@ -186,7 +164,7 @@ def _names(
 
 
 def _samples(
-    path: Path, key: str, objective: str, targets: np.ndarray
+    path: Path, key: str, objective: Objective, targets: np.ndarray
 ) -> Iterator[tuple[Any, str]]:
     return map(partial(labelled, str(path), objective), _images(path, key), targets)
 

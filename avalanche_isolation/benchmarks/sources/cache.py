@@ -28,12 +28,12 @@ from rich.markup import escape
 from rich.progress import track
 
 from ..._errors import refusal
-from ..._files import atomic_path, file_hash
+from ..._files import atomic_path, file_hash, write_text
 from .images import IGNORED, Converted, Format, Masked, MaskError, to_pixels
 from .source import Split, digest
 
 VERSION = 2
-_CHUNK = 32
+_CHUNK = 32  # The images that a thread decodes at a time.
 
 
 class Pixels:
@@ -49,6 +49,11 @@ class Pixels:
             if shape[0]
             else np.empty(shape, np.uint8)  # An empty file cannot be mapped.
         )
+
+    @property
+    def masks(self) -> np.ndarray:
+        """The last plane of each image, in a source for segmentation."""
+        return self.array[:, -1]
 
     def take(self, rows: Any) -> np.ndarray:
         """Copy some rows into a batch."""
@@ -87,9 +92,7 @@ def decode(
     key = digest(split.stamp, astuple(form), classes and sorted(classes))
     index_path = folder / f"{key}.json"
     if split.stamp:
-        with suppress(
-            OSError, ValueError, LookupError, TypeError
-        ):  # Absent or damaged.
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Absent, damaged.
             index = json.loads(index_path.read_bytes())
             if _intact(folder / index["file"]) and _fails_again(split, form, index):
                 return _open(folder, index)
@@ -108,8 +111,7 @@ def decode(
         index = _write(folder, _convert(wanted, title, form, split.parallel))
         index["shape"] = [len(index["labels"]), *form.shape]
         if split.stamp:
-            with atomic_path(index_path) as temporary:
-                temporary.write_text(json.dumps(index))
+            write_text(index_path, json.dumps(index))
     except OSError as error:
         remedy = (
             "make room there, lower image_size, pass cache=False, or set "

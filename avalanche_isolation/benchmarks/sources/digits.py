@@ -2,140 +2,131 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.random import RandomState
 
-from .arrays import array_split
+from ...subnets.objectives import Objective
 from .sampling import split_off
-from .source import Source, sorted_classes
-from .targets import check_targets
+from .source import Source, Split, digest, sorted_classes
+from .targets import check_targets, labelled, name_of
 
 # Images in [0, 1], their targets, and the names of any outputs or mask classes.
 Drawing = tuple[np.ndarray, np.ndarray, tuple[str, ...]]
 _TEST_SHARE = 0.2  # As for any source without a test part, by default.
+_FULL_INK = 16  # The largest value in scikit-learn's images.
+_COLOURS = ("red", "green", "blue")
 
 
-def read_digits(name: str, objective: str) -> Source:
+def read_digits(name: str, objective: Objective) -> Source:
     """Draw one of :data:`DIGITS`, and hold out a fixed fifth of each digit."""
     from sklearn.datasets import load_digits  # A second to import, and rarely used.
 
-    bundled = load_digits()
-    random, values = RandomState(0), bundled.target
-    images, targets, names = DIGITS[name](bundled.images / 16, values, random)
+    bundled, random = load_digits(), RandomState(0)
+    drawings = _Drawings(bundled.images / _FULL_INK, bundled.target, random)
+    images, targets, names = getattr(drawings, name)()
     check_targets(name, objective, targets)
-    if objective == "classification":
+    if objective.has_classes:
         targets = targets.astype(str)
         names = sorted_classes(targets.tolist())
     pixels = np.rint(images * 255).astype(np.uint8)
-    train, test = (
-        array_split(name, objective, pixels[rows], targets[rows])
-        for rows in split_off(np.arange(len(values)), values, _TEST_SHARE, random)
-    )
-    return Source(name, train, test, names)
+
+    def split(rows: np.ndarray) -> Split:
+        x, y = pixels[rows], targets[rows]
+        contents = hashlib.sha256(x.tobytes() + y.tobytes()).hexdigest()
+        stamp = digest(contents, x.shape, name_of(objective))
+        return Split(
+            lambda: map(partial(labelled, name, objective), x, y), len(x), stamp
+        )
+
+    sides = split_off(np.arange(len(pixels)), bundled.target, _TEST_SHARE, random)
+    return Source(name, list(map(split, sides)), names)
 
 
-def _plain(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    return ink, values, ()
+@dataclass
+class _Drawings:
+    """Each public method draws the source of its name.
+
+    The numbers here are the sources' definition. They keep pixels in [0, 1], and give
+    the targets of regression a deviation near 1.
+    """
+
+    ink: np.ndarray
+    values: np.ndarray
+    random: RandomState
+
+    def digits(self) -> Drawing:
+        return self.ink, self.values, ()
+
+    def digits_turned(self) -> Drawing:
+        return 1 - np.rot90(self.ink, axes=(1, 2)), self.values, ()
+
+    def digits_coloured(self) -> Drawing:
+        return self._painted(self.ink), self.values, ()
+
+    def digits_orientation(self) -> Drawing:
+        turns = self.random.randint(4, size=len(self.ink))
+        images = 1 - np.stack(list(map(np.rot90, self.ink, turns)))
+        return images, np.array(["upright", "left", "upside down", "right"])[turns], ()
+
+    def digits_parity(self) -> Drawing:
+        return self._painted(self.ink), np.array(["even", "odd"])[self.values % 2], ()
+
+    def digits_value(self) -> Drawing:
+        return self.ink, (self.values - 4.5) / 3, ("value",)
+
+    def digits_shades(self) -> Drawing:
+        levels = self.random.uniform(-1.5, 1.5, (len(self.ink), 2))
+        pen, paper = (levels / 7.5 + [0.2, 0.8]).T[..., None, None]
+        return self.ink * pen + (1 - self.ink) * paper, levels, ("pen", "paper")
+
+    def digits_pen(self) -> Drawing:
+        levels = self.random.uniform(-1.5, 1.5, (len(self.ink), 3))
+        return self._painted(self.ink, levels / 4 + 0.6), levels, _COLOURS
+
+    def digits_traits(self) -> Drawing:
+        traits = {
+            "even": self.values % 2 == 0,
+            "above four": self.values > 4,
+            "prime": np.isin(self.values, [2, 3, 5, 7]),
+            "has a loop": np.isin(self.values, [0, 6, 8, 9]),
+        }
+        return self.ink, np.stack(list(traits.values()), 1), tuple(traits)
+
+    def digits_lines(self) -> Drawing:
+        drawn = self.random.rand(len(self.ink), 2) < 0.5
+        self.ink[drawn[:, 0], 4, :] = 1
+        self.ink[drawn[:, 1], :, 1] = 1
+        return 1 - self.ink, drawn, ("line across", "line down")
+
+    def digits_primaries(self) -> Drawing:
+        lit = self.random.rand(len(self.ink), 3) < 0.5
+        return self._painted(self.ink, lit), lit, _COLOURS
+
+    def digits_ink(self) -> Drawing:
+        enlarged = self.ink.repeat(2, axis=1).repeat(2, axis=2)
+        return enlarged, enlarged > 0.5, ("paper", "digit")
+
+    def digits_crossed(self) -> Drawing:
+        ink, masks, names = self.digits_ink()
+        images, masks = np.stack([1 - ink] * 3, 3), masks.astype(np.uint8)
+        line = np.arange(16) // 4 == self.random.randint(4, size=(len(ink), 1))
+        images[line], masks[line] = (1, 0, 0), 2
+        return images, masks, (*names, "line")
+
+    def digits_coloured_ink(self) -> Drawing:
+        ink, masks, names = self.digits_ink()
+        return self._painted(ink), masks, names
+
+    def _painted(self, ink: np.ndarray, pen: np.ndarray | None = None) -> np.ndarray:
+        """Draw each digit in its own colour, by default a light one, on dark paper."""
+        uniform = self.random.uniform
+        pen = (uniform(0.6, 1, (len(ink), 3)) if pen is None else pen)[:, None, None]
+        paper = uniform(0, 0.35, pen.shape) + uniform(0, 0.2, (*ink.shape, 3))
+        return ink[..., None] * pen + (1 - ink[..., None]) * paper
 
 
-def _turned(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    return 1 - np.rot90(ink, axes=(1, 2)), values, ()
-
-
-def _coloured(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    return _painted(ink, random.uniform(0.6, 1, (len(ink), 3)), random), values, ()
-
-
-def _orientation(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    turns = random.randint(4, size=len(ink))
-    images = 1 - np.stack([np.rot90(*pair) for pair in zip(ink, turns, strict=True)])
-    return images, np.array(["upright", "left", "upside down", "right"])[turns], ()
-
-
-def _parity(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    return _coloured(ink, np.array(["even", "odd"])[values % 2], random)
-
-
-def _value(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    return ink, (values - 4.5) / 3, ("value",)
-
-
-def _shades(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    levels = random.uniform(-1.5, 1.5, (len(ink), 2))
-    pen, paper = (levels / 7.5 + [0.2, 0.8]).T[..., None, None]
-    return ink * pen + (1 - ink) * paper, levels, ("pen", "paper")
-
-
-def _pen(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    levels = random.uniform(-1.5, 1.5, (len(ink), 3))
-    return _painted(ink, levels / 4 + 0.6, random), levels, ("red", "green", "blue")
-
-
-def _traits(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    traits = {
-        "even": values % 2 == 0,
-        "above four": values > 4,
-        "prime": np.isin(values, [2, 3, 5, 7]),
-        "has a loop": np.isin(values, [0, 6, 8, 9]),
-    }
-    return ink, np.stack(list(traits.values()), 1), tuple(traits)
-
-
-def _lines(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    drawn = random.rand(len(ink), 2) < 0.5
-    ink[drawn[:, 0], 4, :] = 1
-    ink[drawn[:, 1], :, 1] = 1
-    return 1 - ink, drawn, ("line across", "line down")
-
-
-def _primaries(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    lit = random.rand(len(ink), 3) < 0.5
-    return _painted(ink, lit, random), lit, ("red", "green", "blue")
-
-
-def _ink(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    return _enlarged(ink), _enlarged(ink) > 0.5, ("paper", "digit")
-
-
-def _crossed(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    ink = _enlarged(ink)
-    images, masks = np.stack([1 - ink] * 3, 3), (ink > 0.5).astype(np.uint8)
-    line = np.arange(16) // 4 == random.randint(4, size=(len(ink), 1))
-    images[line], masks[line] = (1, 0, 0), 2
-    return images, masks, ("paper", "digit", "line")
-
-
-def _painted_ink(ink: np.ndarray, values: np.ndarray, random: RandomState) -> Drawing:
-    ink = _enlarged(ink)
-    return _coloured(ink, values, random)[0], ink > 0.5, ("paper", "digit")
-
-
-def _painted(ink: np.ndarray, pen: np.ndarray, random: RandomState) -> np.ndarray:
-    """Draw each digit with its own colour of ``pen``, on dark and noisy paper."""
-    pen = pen[:, None, None]
-    paper = random.uniform(0, 0.35, pen.shape) + random.uniform(0, 0.2, (*ink.shape, 3))
-    return ink[..., None] * pen + (1 - ink[..., None]) * paper
-
-
-def _enlarged(ink: np.ndarray) -> np.ndarray:
-    return ink.repeat(2, axis=1).repeat(2, axis=2)
-
-
-DIGITS: dict[str, Callable[[np.ndarray, np.ndarray, RandomState], Drawing]] = {
-    "digits": _plain,
-    "digits_turned": _turned,
-    "digits_coloured": _coloured,
-    "digits_orientation": _orientation,
-    "digits_parity": _parity,
-    "digits_value": _value,
-    "digits_shades": _shades,
-    "digits_pen": _pen,
-    "digits_traits": _traits,
-    "digits_lines": _lines,
-    "digits_primaries": _primaries,
-    "digits_ink": _ink,
-    "digits_crossed": _crossed,
-    "digits_coloured_ink": _painted_ink,
-}
+DIGITS = tuple(name for name in vars(_Drawings) if name.startswith("digits"))

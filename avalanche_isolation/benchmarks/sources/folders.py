@@ -1,4 +1,4 @@
-"""Sources kept as image files, with a folder for each class. They are only read."""
+"""Sources kept as image files: a folder for each class, or ``images`` and ``masks``."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..._errors import refusal
+from .images import Masked
 from .listing import Parts, list_folder
 from .source import (
     TEST_NAMES,
@@ -16,20 +17,24 @@ from .source import (
     Source,
     Split,
     class_name,
+    counted_note,
     listed,
     sorted_classes,
 )
 
-_LAYOUT = (
+_CLASS_LAYOUT = (
     "keep images as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE, or give "
     "a table of their files and labels"
+)
+_MASK_LAYOUT = (
+    "keep files as images/NAME.jpg and masks/NAME.png, in the folder itself or in its "
+    "train and test folders; for class folders, pass objective='classification'"
 )
 
 
 def read_folder(name: str, root: Path) -> Source:
     """List a folder of classes, or one of ``train`` and ``test`` folders of classes."""
-    listing = list_folder(root)
-    files, base, notes = listing.images, root, list(listing.notes())
+    (files, notes), base = list_folder(root), root
     # Unpacking an archive often leaves the data inside one more folder.
     while len({f[0] for f in files}) == 1 and all(len(f) > 2 for f in files):
         base, files = base / files[0][0], [f[1:] for f in files]
@@ -39,7 +44,7 @@ def read_folder(name: str, root: Path) -> Source:
         folders = {f[0].casefold() for f in kept}
         if folders <= {*TRAIN_NAMES, *TEST_NAMES}:
             reason = "; ".join(["has no class folders with images", *notes])
-            raise refusal(str(root), reason, _LAYOUT)
+            raise refusal(str(root), reason, _CLASS_LAYOUT)
         parts = [[(f, f[0]) for f in kept]]
         if _repeat_subfolders(kept):
             notes.append(
@@ -61,31 +66,19 @@ def read_folder(name: str, root: Path) -> Source:
     if unused := [f[0] for f in files if f not in used]:
         places = listed(sorted(set(unused)))
         notes.append(f"{len(unused)} image(s) are in no class folder in use: {places}")
-    return file_source(name, base, *parts, notes=notes)
+    return file_source(name, base, parts, notes)
 
 
 def file_source(
     name: str,
     root: Path,
-    train: Sequence[tuple[Parts, str]],
-    test: Sequence[tuple[Parts, str]] | None = None,
-    *,
+    parts: list[list[tuple[Parts, str]]],
     notes: Sequence[str] = (),
 ) -> Source:
     """Make a source of files, each given as its path below ``root`` and its class."""
-
-    def split(files: Sequence[tuple[Parts, str]]) -> Split:
-        return file_split([(os.path.join(root, *f), label) for f, label in files])
-
-    labels = {label for files in (train, test or ()) for _, label in files}
-    return Source(
-        name,
-        split(train),
-        None if test is None else split(test),
-        sorted_classes(map(class_name, labels)),
-        str(root),
-        notes=tuple(notes),
-    )
+    splits = [file_split([(os.path.join(root, *f), y) for f, y in p]) for p in parts]
+    classes = sorted_classes(map(class_name, {y for part in parts for _, y in part}))
+    return Source(name, splits, classes, str(root), notes=tuple(notes))
 
 
 def file_split(files: Sequence[tuple[str | Path, str]]) -> Split:
@@ -124,3 +117,43 @@ def _repeat_subfolders(files: Sequence[Parts]) -> bool:
     """Spot splits or domains, like ``fit/cat`` and ``check/cat``, read as classes."""
     seen = Counter(inner for _, inner in {f[:2] for f in files if len(f) > 2})
     return sum(count > 1 for count in seen.values()) > 1
+
+
+def read_mask_folder(name: str, root: Path) -> Source:
+    """Pair each image with the mask that has its name, whatever their suffixes."""
+    files, notes = list_folder(root)
+    folders = {f[0].casefold(): f[:1] for f in files if len(f) > 2}
+    train = next((folders[n] for n in TRAIN_NAMES if n in folders), ())
+    test = next((folders[n] for n in TEST_NAMES if train and n in folders), None)
+    parts = [_pairs(root, files, base) for base in (train, test) if base is not None]
+    used = {file for pairs in parts for pair in pairs for file in pair}
+    unused = ["/".join(f) for f in files if f not in used]
+    notes += counted_note(unused, "file(s) are in no pair")
+
+    def split(pairs: list[tuple[Parts, Parts]]) -> Split:
+        samples = [(Masked(root.joinpath(*x), root.joinpath(*y)), "") for x, y in pairs]
+        state = stamp((root.joinpath(*f), "masked") for pair in pairs for f in pair)
+        return Split(samples.copy, len(samples), state, parallel=True)
+
+    return Source(name, list(map(split, parts)), file=str(root), notes=tuple(notes))
+
+
+def _pairs(root: Path, files: list[Parts], base: Parts) -> list[tuple[Parts, Parts]]:
+    place, depth = str(root.joinpath(*base)), len(base)
+
+    def by_name(folder: str) -> dict[str, Parts]:
+        inside = [
+            f
+            for f in files
+            if f[:depth] == base and len(f) > depth + 1 and f[depth].lower() == folder
+        ]
+        names = [str(PurePosixPath(*f[depth + 1 :]).with_suffix("")) for f in inside]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            reason = f"its {folder} folder has several files named {listed(twice)}"
+            raise refusal(place, reason, "keep one of each")
+        return dict(zip(names, inside, strict=True))
+
+    images, masks = by_name("images"), by_name("masks")
+    if pairs := [(file, masks[name]) for name, file in images.items() if name in masks]:
+        return pairs
+    raise refusal(place, "has no image with a mask of the same name", _MASK_LAYOUT)

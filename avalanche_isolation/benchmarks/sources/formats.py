@@ -1,7 +1,8 @@
 """The rows of each format of table, as its library gives them.
 
 A reader yields the header, and then each row, with the number that a spreadsheet or an
-editor shows for it. A row that may be mere padding has no cells.
+editor shows for it. A row that may be mere padding has no cells. Each is given the
+columns that the user ``named``, and the ``most`` bytes that the table may unpack to.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import Any
 
 from ..._errors import refusal
 from .headers import count_usual, find_header
-from .limits import MAX_CELL, MAX_HELD, Allowance, long_cell
+from .limits import MAX_CELL, MAX_HELD, check_size, long_cell
 from .source import listed
 
 Rows = Iterator[tuple[int, Sequence[Any]]]
@@ -53,14 +54,14 @@ def _lines(path: Path) -> Iterator[str]:
             yield line.replace("\r\n", "\n").replace("\r", " ")
 
 
-def plain_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
+def plain_rows(path: Path, named: Collection[str], most: int) -> Rows:
     """Read a ``.txt`` file, which has one column and no header."""
     yield 0, ["input"]
     for number, line in enumerate(_lines(path), 1):
         yield number, [line] if line.strip() else []
 
 
-def delimited_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
+def delimited_rows(path: Path, named: Collection[str], most: int) -> Rows:
     """Read CSV or TSV, with the separator that the header uses."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
@@ -139,11 +140,11 @@ def _unquoted(cell: str) -> str:
     return inner.replace('""', '"').strip() if quoted else cell
 
 
-def json_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
+def json_rows(path: Path, named: Collection[str], most: int) -> Rows:
     """Read JSON Lines, an array of rows, or an object as pandas writes a table."""
     if path.suffix.lower() != ".json" and next(_lines(path), "")[:1] != "[":
         return _records(_json_lines(path))
-    allowance.check_size(path.stat().st_size, MAX_HELD)
+    check_size(path, path.stat().st_size, MAX_HELD)
     remedy = 'write an array of objects, such as [{"text": "...", "label": "a"}]'
     try:
         content = _JSON.decode(path.read_bytes().decode("utf-8-sig", "surrogatepass"))
@@ -193,19 +194,17 @@ def _records(records: Iterator[tuple[int, dict[str, Any]]]) -> Rows:
             yield number, list(map(record.get, header))
 
 
-def parquet_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
+def parquet_rows(path: Path, named: Collection[str], most: int) -> Rows:
     """Read Parquet."""
     from pyarrow import parquet
 
     with open(path, "rb") as file, parquet.ParquetFile(file) as table:
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         chunks = (group.column(i) for group in groups for i in range(group.num_columns))
-        allowance.check_unpacked(
-            sum(
-                max(chunk.total_uncompressed_size, _PARQUET_VALUE * chunk.num_values)
-                for chunk in chunks
-            )
+        sizes = (
+            (c.total_uncompressed_size, _PARQUET_VALUE * c.num_values) for c in chunks
         )
+        check_size(path, sum(map(max, sizes)), most)
         yield 0, table.schema_arrow.names
         rows = (
             zip(*(column.to_pylist() for column in batch.columns), strict=True)
@@ -214,11 +213,11 @@ def parquet_rows(path: Path, named: Collection[str], allowance: Allowance) -> Ro
         yield from enumerate(chain.from_iterable(rows), 1)
 
 
-def workbook_rows(path: Path, named: Collection[str], allowance: Allowance) -> Rows:
+def workbook_rows(path: Path, named: Collection[str], most: int) -> Rows:
     """Read the one visible sheet that holds a table. Notes may be on others."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
-    allowance.check_unpacked(size, MAX_HELD)
+    check_size(path, size, MAX_HELD)
     with _workbook(path, results=False) as book:
         filled, evident = {}, []
         for sheet in (s for s in book.worksheets if s.sheet_state == "visible"):

@@ -6,7 +6,7 @@ import io
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -18,6 +18,10 @@ MAX_PIXELS = 170_000_000  # Just below what Pillow itself refuses.
 MAX_ASPECT = 1.6
 _TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels"
 _CHANNELS = (1, 3, 4)
+# A JPEG is decoded at no less than so many times the wanted size. That is quicker than
+# its full size, and leaves the filter enough pixels to average.
+_DRAFT_MARGIN = 4
+_ROUNDING = 1e-3  # How far past its range a computed float may lie.
 _Bytes = bytes | bytearray | memoryview
 
 
@@ -64,8 +68,7 @@ class Format:
         return (ratio > limit) | (1 / ratio > limit)
 
 
-@dataclass(frozen=True)
-class Masked:
+class Masked(NamedTuple):
     """An image and its segmentation mask, each a file, PIL image or array."""
 
     image: Any
@@ -93,17 +96,18 @@ class MaskError(ValueError):
     """A mask does not hold one class id for each pixel of its image."""
 
 
-def to_pixels(image: Any, form: Format, mask: Any = None) -> Converted:
+def to_pixels(image: Any, form: Format) -> Converted:
     """Crop and resize a path, bytes, an open file, a PIL image, array or tensor."""
-    if isinstance(image, Masked):
-        image, mask = image.image, image.mask
+    image, mask = image if isinstance(image, Masked) else (image, None)
     if not _is_encoded(image):
         return _converted(image, form, mask)
     with _open(image) as opened:
         sides = None
         if mask is None and opened.format in ("JPEG", "MPO"):  # Decode them smaller.
             sides = opened.size[:: -1 if _orientation(opened) > 4 else 1]
-            opened.draft(None, (4 * form.size[1], 4 * form.size[0]))
+            opened.draft(
+                None, (_DRAFT_MARGIN * form.size[1], _DRAFT_MARGIN * form.size[0])
+            )
         # The second frame of a camera's MPO file is a preview of the first.
         frames = getattr(opened, "is_animated", False) and opened.format != "MPO"
         return replace(_converted(opened, form, mask, sides), more_frames=frames)
@@ -225,7 +229,7 @@ def _to_bytes(array: np.ndarray, bits: int) -> tuple[np.ndarray, int]:
         raise ValueError(f"its values are {array.dtype}, not numbers")
     top = 65535 if array.dtype.kind in "iu" else 1
     low, high = float(array.min()), float(array.max())
-    if not (low > -1e-3 and high < top + 1e-3):  # Also true for NaN.
+    if not (low > -_ROUNDING and high < top + _ROUNDING):  # Also true for NaN.
         raise ValueError(f"its values run from {low:g} to {high:g}, not 0 to {top}")
     if top == 1:
         return np.rint(array * 255.0).astype(np.uint8), 0
@@ -237,9 +241,7 @@ def _class_ids(mask: Any, shape: tuple[int, int]) -> np.ndarray:
     if _is_encoded(mask):
         with _open(mask) as opened:
             if opened.format == "JPEG":
-                raise MaskError(
-                    "its mask is a JPEG, whose compression alters class ids"
-                )
+                raise MaskError("its mask is a JPEG, which alters class ids")
             return _class_ids(opened, shape)
     ids = np.asarray(_turned(mask))  # A palette image gives its indices.
     if ids.shape not in (shape, (1, *shape), (*shape, 1)):

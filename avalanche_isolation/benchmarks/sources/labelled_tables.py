@@ -16,7 +16,15 @@ from .folders import file_split
 from .headers import USUAL_NAMES
 from .image_lists import image_columns, image_finder, mostly_ends_in, only_image_column
 from .limits import MAX_HELD
-from .source import TEST_NAMES, TRAIN_NAMES, Source, Split, listed, sorted_classes
+from .source import (
+    TEST_NAMES,
+    TRAIN_NAMES,
+    Source,
+    Split,
+    counted_note,
+    listed,
+    sorted_classes,
+)
 from .tables import TABLE_SUFFIXES, CellError, Table, cell_text, read_table, tables_in
 
 _TOTALS = ("total", "totals", "grand total", "sum")
@@ -24,20 +32,18 @@ _OTHER_FILES = (
     *(".txt", ".pdf", ".docx", ".eml", ".wav", ".mp3", ".flac", ".ogg", ".mp4", ".avi"),
     *(".dcm", ".nii", ".nii.gz", ".npy", ".svg"),
 )
-_LAYOUT = (
-    "give a .csv, .tsv, .xlsx, .parquet, .json or .jsonl file, or a folder with such "
-    "files named train and test"
-)
 
 
 @dataclass(frozen=True)
 class Reading:
     """How a source's tables are read.
 
+    :param modality: ``"text"``, or ``"image"`` for tables that list image files.
     :param known: Names that are taken for classes, whatever they look like.
     :param subset: The user has chosen the classes, so other labels do not matter.
     """
 
+    modality: str
     text_column: str | None = None
     label_column: str | None = None
     known: Collection[str] = ()
@@ -54,20 +60,6 @@ class _Samples:
     unreadable: dict[str, str] = field(default_factory=dict)
 
 
-def open_texts(position: int, source: Any, reading: Reading) -> Source:
-    """Check that a source is made of tables, and read its texts and labels."""
-    if not isinstance(source, str | os.PathLike):
-        reason = f"this {type(source).__name__} is not a table, which a tokenizer needs"
-        raise refusal(f"source {position}", reason, _LAYOUT)
-    path = Path(os.path.expanduser(source))
-    if not os.path.exists(path):
-        raise refusal(str(path), "does not exist", f"check the path, and {_LAYOUT}")
-    if not tables_of(path):
-        lack = "has no table named train" if path.is_dir() else "is not a table"
-        raise refusal(str(path), f"{lack}, which a tokenizer needs", _LAYOUT)
-    return read_tables(path, "text", reading)
-
-
 def tables_of(path: Path) -> list[Path]:
     """The training table of a source and any test table; none for other sources."""
     if not os.path.isdir(path):
@@ -81,14 +73,12 @@ def tables_of(path: Path) -> list[Path]:
     return train and train + first((*TEST_NAMES, "dev"))
 
 
-def read_tables(path: Path, modality: str, reading: Reading) -> Source:
+def read_tables(path: Path, reading: Reading) -> Source:
     """Read a source's labels, and its texts or the paths of its images."""
-    name, files, notes = path.stem, tables_of(path), []
-    if path.is_dir():
-        name = path.resolve().name
-        if unused := [table.name for table in tables_in(path) if table not in files]:
-            notes.append(f"{len(unused)} table(s) are not used: {listed(unused)}")
-    parts = [_samples(file, modality, reading) for file in files]
+    name, files = path.resolve().name if path.is_dir() else path.stem, tables_of(path)
+    unused = [table.name for table in tables_in(path) if table not in files]
+    notes = [*counted_note(unused, "table(s) are not used")]
+    parts = [_samples(file, reading) for file in files]
     counts = Counter(label for part in parts for _, label in part.rows.values())
     known = {*map(labels.as_whole_number, counts if reading.subset else reading.known)}
     new = {label for label in counts if labels.as_whole_number(label) not in known}
@@ -108,15 +98,14 @@ def read_tables(path: Path, modality: str, reading: Reading) -> Source:
             else:
                 samples.append((value, names[label]))
         texts = Split(samples.copy, len(samples))
-        splits.append(texts if modality == "text" else file_split(samples))
+        splits.append(texts if reading.modality == "text" else file_split(samples))
         unreadable |= part.unreadable
         notes += part.notes
     by_number = {labels.as_whole_number(name): name for name in names.values()}
     classes = tuple(by_number[number] for number in sorted_classes(by_number))
     return Source(
         name,
-        splits[0],
-        splits[1] if len(splits) > 1 else None,
+        splits,
         classes,
         str(path),
         notes=tuple(dict.fromkeys([*notes, *labels.alike_notes(classes)])),
@@ -125,9 +114,10 @@ def read_tables(path: Path, modality: str, reading: Reading) -> Source:
     )
 
 
-def _samples(file: Path, modality: str, reading: Reading) -> _Samples:
+def _samples(file: Path, reading: Reading) -> _Samples:
+    modality = reading.modality
     table = read_table(file, [reading.text_column, reading.label_column], MAX_HELD)
-    found = _Samples(*_columns(table, modality, reading))
+    found = _Samples(*_columns(table, reading))
     at_input, at_label = (place_of(table, name) for name in found.columns)
     if not table.first:
         raise refusal(str(file), "has no row below its header", "save the table again")
@@ -168,11 +158,9 @@ def _samples(file: Path, modality: str, reading: Reading) -> _Samples:
     return found
 
 
-def _columns(
-    table: Table, modality: str, reading: Reading
-) -> tuple[tuple[str, str], list[str]]:
+def _columns(table: Table, reading: Reading) -> tuple[tuple[str, str], list[str]]:
     """Choose the columns of the inputs and of the labels, with a note on a guess."""
-    place, given = str(table.path), reading.text_column
+    place, given, modality = str(table.path), reading.text_column, reading.modality
     if modality == "image" and not (given := only_image_column(table)):
         reason = f"has no evident column of image files among {listed(table.columns)}"
         raise refusal(place, reason, "name that one image, and rename any others")
@@ -200,7 +188,7 @@ def _columns(
     if others and None in (given, reading.label_column):
         notes.append(
             f"the {modality} is read from {inputs!r} and the label from {label!r}; "
-            f"{listed(others)} is not used"
+            f"not used: {listed(others)}"
         )
     return (inputs, label), notes
 

@@ -20,7 +20,11 @@ _NOT_LABELLED = re.compile(
     re.IGNORECASE,
 )
 # These are such marks unless another class is of their kind, as "EU" is of "NA"'s.
-_DOUBTFUL = {r"NA": r"[A-Z]{2,4}", r"\?+|[-\u2013\u2014]+": r"\W+"}
+_DOUBTFUL = {
+    r"NA": r"[A-Z]{2,4}",
+    r"\?+|[-\u2013\u2014]+": r"\W+",
+    r"(?i)[-+]?inf(inity)?": r".*[^\W\d].*",
+}
 _BRACKETED = re.compile(r"\[.*]|\(.*\)|\{.*}", re.DOTALL)
 _SECOND_ITEM = re.compile(r",\s*[^\s)]|[\d.'] +[\d']")  # NumPy writes no commas.
 _PART = re.compile(r"[^,;|\s][^,;|\n]*")
@@ -183,8 +187,6 @@ def respelled(
         )
 
     if names:
-        test = source.test and renamed(source.test)
-        source = replace(
-            source, train=renamed(source.train), test=test, classes=classes
-        )
+        splits = list(map(renamed, source.splits))
+        source = replace(source, splits=splits, classes=classes)
     return replace(source, notes=tuple(dict.fromkeys([*source.notes, *notes])))

@@ -1,9 +1,6 @@
 """How large a table and its cells may be."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import NamedTuple
 
 from ..._errors import IsolationError, refusal
 
@@ -14,28 +11,18 @@ MAX_HELD = 2 * 10**9  # The bytes of one that is held in memory.
 _MAX_RATIO, _ANY_RATIO_BELOW = 100, 200 * 10**6
 
 
-class Allowance(NamedTuple):
-    """The most bytes that a table may have, on disk and unpacked."""
-
-    path: Path
-    most: int
-
-    def check_size(self, size: int, most: int = MAX_STREAMED) -> None:
-        """Refuse a table of ``size`` bytes, also past a format's own ``most``."""
-        if size > (most := min(most, self.most)):
-            reason = f"is past the limit of {most // 10**9} GB for such a table"
-            remedy = "split it into several files, or leave out columns"
-            raise refusal(str(self.path), reason, remedy)
-
-    def check_unpacked(self, size: int, most: int = MAX_STREAMED) -> None:
-        """Also refuse a table that unpacks to far more than its file."""
-        if size > _ANY_RATIO_BELOW and size > _MAX_RATIO * self.path.stat().st_size:
-            reason = (
-                f"unpacks to more than {_ANY_RATIO_BELOW // 10**6} MB and "
-                f"{_MAX_RATIO} times its size, which is the limit"
-            )
-            raise refusal(str(self.path), reason, "if you trust it, save it as CSV")
-        self.check_size(size, most)
+def check_size(path: Path, size: int, most: int) -> None:
+    """Refuse a table that unpacks to over ``most`` bytes, or far more than its file."""
+    if size > _ANY_RATIO_BELOW and size > _MAX_RATIO * path.stat().st_size:
+        reason = (
+            f"unpacks to more than {_ANY_RATIO_BELOW // 10**6} MB and "
+            f"{_MAX_RATIO} times its size, which is the limit"
+        )
+        raise refusal(str(path), reason, "if you trust it, save it as CSV")
+    if size > most:
+        reason = f"is past the limit of {most // 10**9} GB for such a table"
+        remedy = "split it into several files, or leave out columns"
+        raise refusal(str(path), reason, remedy)
 
 
 def long_cell(path: Path, row: int | None = None) -> IsolationError:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import heapq
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from PIL import Image
 
 from ..._errors import refusal
-from .source import TEST_NAMES, TRAIN_NAMES, class_name, listed
+from .source import TEST_NAMES, TRAIN_NAMES, class_name, counted_note
 
 Parts = tuple[str, ...]
 
@@ -29,49 +29,36 @@ _DOCUMENTS = (
     *("thumbs.db", "readme", "license"),
 )
 
+# What the walk finds besides images, as a note words it.
+_OTHER = "file(s) are not read, being in no known image format"
+_BROKEN = "link(s) lead nowhere"
+_REPEATED = "folder(s) are read under another name, through a link"
 
-@dataclass
-class Listing:
-    """What a folder holds, as paths below it.
 
-    :param others: Files that are neither images nor the usual clutter.
-    :param broken: Links that lead nowhere, and may have been class folders.
-    :param repeated: Further ways to a folder that is listed already.
+def list_folder(root: Path) -> tuple[list[Parts], list[str]]:
+    """List the images below a folder, in the same order on every system.
+
+    :return: Their paths below it, and notes on everything that is not read.
     """
-
-    images: list[Parts] = field(default_factory=list)
-    others: list[Parts] = field(default_factory=list)
-    broken: list[Parts] = field(default_factory=list)
-    repeated: list[Parts] = field(default_factory=list)
-
-    def notes(self) -> Iterator[str]:
-        """Report everything that is not read."""
-        for paths, fact in (
-            (self.others, "file(s) are not read, being in no known image format"),
-            (self.broken, "link(s) lead nowhere"),
-            (self.repeated, "folder(s) are read under another name, through a link"),
-        ):
-            if paths:
-                yield f"{len(paths)} {fact}: {listed(sorted(map('/'.join, paths)))}"
-
-
-def list_folder(root: Path) -> Listing:
-    """List a folder and those it links to, in the same order on every system."""
-    found = Listing()
-    for kind, parts in _walk(root, splits_first=True):
-        getattr(found, kind).append(parts)
-    found.images.sort(key=lambda parts: class_name("\0".join(parts)))
-    return found
+    images, unread = [], {fact: list[str]() for fact in (_OTHER, _BROKEN, _REPEATED)}
+    for parts, fact in _walk(root, splits_first=True):
+        if fact:
+            unread[fact].append("/".join(parts))
+        else:
+            images.append(parts)
+    images.sort(key=lambda parts: class_name("\0".join(parts)))
+    notes = (counted_note(sorted(paths), fact) for fact, paths in unread.items())
+    return images, list(chain(*notes))
 
 
 def walk_images(root: Path) -> Iterator[Path]:
     """Yield the images below a folder by name, holding one folder's names at a time."""
     found = _walk(root, splits_first=False)
-    return (root.joinpath(*parts) for kind, parts in found if kind == "images")
+    return (root.joinpath(*parts) for parts, fact in found if not fact)
 
 
-def _walk(root: Path, splits_first: bool) -> Iterator[tuple[str, Parts]]:
-    """Yield the paths below a folder, each with its field of :class:`Listing`.
+def _walk(root: Path, splits_first: bool) -> Iterator[tuple[Parts, str | None]]:
+    """Yield the paths below a folder, each with why it is not read, or ``None``.
 
     :param splits_first: Of several ways to one folder, take one inside a train or test
         folder, and then the one through the fewest links. Otherwise the first by name.
@@ -81,15 +68,12 @@ def _walk(root: Path, splits_first: bool) -> Iterator[tuple[str, Parts]]:
     while waiting:
         outside, links, parts = heapq.heappop(waiting)
         if (here := root.joinpath(*parts).resolve()) in seen:
-            yield "repeated", parts
+            yield parts, _REPEATED
             continue
         seen.add(here)
         for name in _names(here):
-            path, below, folded = (
-                os.path.join(here, name),
-                (*parts, name),
-                name.casefold(),
-            )
+            path, below = os.path.join(here, name), (*parts, name)
+            folded = name.casefold()
             if os.path.isdir(path):
                 link = os.path.islink(path)
                 if not (link and here.is_relative_to(Path(path).resolve())):  # A loop.
@@ -97,11 +81,11 @@ def _walk(root: Path, splits_first: bool) -> Iterator[tuple[str, Parts]]:
                     rank = outside and not split, links + (link and splits_first)
                     heapq.heappush(waiting, (*rank, below))
             elif folded.endswith(IMAGE_SUFFIXES):
-                yield "images", below
+                yield below, None
             elif not os.path.exists(path):
-                yield "broken", below
+                yield below, _BROKEN
             elif not folded.endswith(_DOCUMENTS):
-                yield "images" if _is_image(path) else "others", below
+                yield below, None if _is_image(path) else _OTHER
 
 
 def _names(folder: Path) -> list[str]:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torchvision import datasets as vision
 
 from ..._errors import IsolationError, refusal
-from . import public_layouts
-from .downloads import download_checked, fetch
-from .folders import read_folder
+from ..._files import file_hash, staging_folder
+from ...subnets.objectives import Classification
+from .folders import file_source, read_folder, stamp
+from .listing import list_folder
 from .source import Source
+from .torch_datasets import read_datasets
+
+_PARTS = ("train", "test")
+_MD5_DIGITS = 32
 
 
 @dataclass(frozen=True)
@@ -43,37 +49,122 @@ def read_known(name: str, root: Path, download: bool) -> Source:
             offer = "pass download=True, " if known.download else ""
             raise refusal(name, reason, f"check data_root, {offer}or {by_hand}")
         try:
-            fetch(known.download, root, known.paths)
+            _fetch(known.download, root, missing)
         except Exception as error:  # The network, the disk, a checksum or an archive.
-            raise refusal(
-                name, f"the download failed ({_brief(error)})", by_hand
-            ) from error
+            reason = f"the download failed ({_brief(error)})"
+            raise refusal(name, reason, by_hand) from error
     try:
         return known.read(name, root)
     except IsolationError:
         raise
     except Exception as error:  # torchvision's readers raise many types.
         reason = f"its files cannot be read ({_brief(error)})"
-        raise refusal(
-            name, reason, f"move the faulty ones away, then {by_hand}"
-        ) from error
+        remedy = f"move the faulty ones away, then {by_hand}"
+        raise refusal(name, reason, remedy) from error
 
 
 def _brief(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
+def _fetch(download: Callable[[Path], object], root: Path, paths: list[str]) -> None:
+    """Download into a hidden folder, then move in the ``paths`` that ``root`` lacks."""
+    with staging_folder(root) as stage:
+        download(stage)
+        for path in paths:
+            if not (root / path).exists():
+                (root / path).parent.mkdir(parents=True, exist_ok=True)
+                (stage / path).rename(root / path)
+
+
+def download_checked(files: dict[str, str], folder: Path) -> None:
+    """Download ``{url: MD5 or SHA-256}``, and unpack each ZIP file once it matches."""
+    for url, expected in files.items():
+        path = folder / url.rpartition("/")[2]
+        vision.utils.download_url(url, folder, path.name)
+        algorithm = "md5" if len(expected) == _MD5_DIGITS else "sha256"
+        if file_hash(path, algorithm) != expected:
+            raise ValueError(f"{path.name} does not match its checksum")
+        if path.suffix == ".zip":
+            vision.utils.extract_archive(path, remove_finished=True)
+
+
+def _read_food101(name: str, root: Path) -> Source:
+    """Read the two lists in ``meta``, which map each class to its images."""
+    folder = root / "food-101"
+    lists = [json.loads((folder / f"meta/{p}.json").read_bytes()) for p in _PARTS]
+    parts = [
+        [(("images", *f"{x}.jpg".split("/")), y) for y in images for x in images[y]]
+        for images in lists
+    ]
+    return file_source(name, folder, parts)
+
+
+def _read_tiny_imagenet(name: str, root: Path) -> Source:
+    """Test on ``val``, as it comes or sorted by class: ``test`` has no labels."""
+    folder = root / "tiny-imagenet-200"
+    files, train_notes = list_folder(folder / "train")
+    train = [(("train", *f), f[0]) for f in files if len(f) > 1]
+    classes = {label for _, label in train}
+    files, test_notes = list_folder(folder / "val")
+    test = [(("val", *f), part) for f in files for part in f[:-1] if part in classes]
+    if len(test) < len(files):
+        if test:
+            raise ValueError("only some of val/ is sorted into class folders")
+        rows = _rows(folder / "val" / "val_annotations.txt", "IMAGE CLASS ...")
+        test = [(("val", "images", image), label) for image, label, *_ in rows]
+    test.sort(key=lambda pair: pair[0][-1])  # The same order in either layout.
+    return file_source(name, folder, [train, test], train_notes + test_notes)
+
+
+def _read_domainnet(name: str, root: Path) -> Source:
+    """Read a domain's two lists, whose lines are ``DOMAIN/CLASS/IMAGE LABEL``."""
+    folder, domain = root / "domainnet", name.removeprefix("domainnet_")
+    splits = []
+    for part in _PARTS:
+        listing = folder / f"{domain}_{part}.txt"
+        rows = _rows(listing, "DOMAIN/CLASS/IMAGE LABEL")
+        files = [PurePosixPath(" ".join(row[:-1])).parts for row in rows]
+        if stray := [f for f in files if len(f) != 3 or f[0] != domain]:
+            reason = f"lists {'/'.join(stray[0])}, not {domain}/CLASS/IMAGE"
+            raise ValueError(f"{listing.name} {reason}")
+        splits.append([(f, f[1]) for f in files])
+    return file_source(name, folder, splits)
+
+
+def _rows(path: Path, form: str) -> list[list[str]]:
+    try:
+        rows = [line.split() for line in path.read_text("utf-8-sig").splitlines()]
+    except UnicodeError as error:
+        raise ValueError(f"{path.name} is not saved as UTF-8") from error
+    for number, row in enumerate(rows, 1):
+        if len(row) == 1:
+            raise ValueError(f"line {number} of {path.name} is not {form}")
+    return [row for row in rows if row]
+
+
 def _torchvision(dataset: Any, origin: str, *paths: str) -> Known:
+    """A dataset that torchvision holds in memory."""
+
     def make(root: Path, part: str, download: bool = False) -> Any:
         if dataset is vision.SVHN:
             return dataset(root, split=part, download=download)
         return dataset(root, train=part == "train", download=download)
 
+    def read(name: str, root: Path) -> Source:
+        source = read_datasets(name, [make(root, p) for p in _PARTS], Classification())
+        places = [root / path for path in paths]
+        files = [
+            f for p in places for f in (sorted(p.iterdir()) if p.is_dir() else [p])
+        ]
+        splits = [
+            replace(split, stamp=stamp((file, part) for file in files))
+            for split, part in zip(source.splits, _PARTS, strict=True)
+        ]
+        return replace(source, splits=splits, file=str(places[0]))
+
     return Known(
-        partial(public_layouts.read_torchvision, make=make, paths=paths),
-        paths,
-        origin,
-        lambda root: [make(root, part, download=True) for part in ("train", "test")],
+        read, paths, origin, lambda root: [make(root, p, True) for p in _PARTS]
     )
 
 
@@ -84,9 +175,7 @@ def _mnist_like(dataset: Any) -> Known:
 
 
 def _two_files(dataset: Any) -> Known:
-    urls, files, _ = zip(
-        dataset.split_list["train"], dataset.split_list["test"], strict=True
-    )
+    urls, files, _ = zip(*map(dataset.split_list.get, _PARTS), strict=True)
     return _torchvision(dataset, " and ".join(urls), *files)
 
 
@@ -96,7 +185,7 @@ def _cifar(dataset: Any) -> Known:
 
 def _qmnist() -> Known:
     resources = vision.QMNIST.resources
-    urls = [url for part in ("train", "test") for url, _ in resources[part]]
+    urls = [url for part in _PARTS for url, _ in resources[part]]
     paths = [f"QMNIST/raw/{Path(url).stem}" for url in urls]
     origin = f"{urls[0].rpartition('/')[0]}/ (unpacked)"
     return _torchvision(vision.QMNIST, origin, *paths)
@@ -108,7 +197,7 @@ def _domainnet(domain: str, archive: str, *checksums: str) -> Known:
     urls = [f"{site}/{archive}", *(f"{site}/domainnet/txt/{name}" for name in lists)]
     files = dict(zip(urls, checksums, strict=True))
     return Known(
-        public_layouts.read_domainnet,
+        _read_domainnet,
         tuple(f"domainnet/{path}" for path in (domain, *lists)),
         f"{urls[0]} (unpacked), {urls[1]} and {urls[2]}",
         lambda root: download_checked(files, root / "domainnet"),
@@ -135,13 +224,13 @@ KNOWN: dict[str, Known] = {
     "cifar10": _cifar(vision.CIFAR10),
     "cifar100": _cifar(vision.CIFAR100),
     "food101": Known(
-        public_layouts.read_food101,
+        _read_food101,
         ("food-101",),
         "http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz (unpacked)",
         partial(vision.Food101, download=True),
     ),
     "tiny_imagenet": Known(
-        public_layouts.read_tiny_imagenet,
+        _read_tiny_imagenet,
         ("tiny-imagenet-200",),
         f"{_TINY_IMAGENET} (unpacked)",
         # The checksum is the one in Avalanche's own reader.

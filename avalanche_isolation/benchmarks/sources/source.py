@@ -13,6 +13,7 @@ from ..._files import readable
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+_MOST_LISTED = 20  # Names in one message.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Split:
 class Source:
     """One dataset.
 
-    :param test: ``None`` if the test images are to be cut from ``train``.
+    :param splits: The training part, and the test part if it has its own.
     :param classes: Every class or output name in label order, if known before reading.
     :param sha256: The hash of ``file``, if that is a single file.
     :param notes: Oddities that the user should hear of.
@@ -46,11 +47,11 @@ class Source:
         drawn, so copies among them are not kept together.
     :param unreadable: The rows of a table that hold no sample, and why.
     :param columns: Those of a table that hold the inputs and the labels.
+    :param bit_depth: The bits in use in its pixels, once they are decoded.
     """
 
     name: str
-    train: Split
-    test: Split | None
+    splits: Sequence[Split]
     classes: tuple[str, ...] = ()
     file: str | None = None
     sha256: str | None = None
@@ -58,6 +59,7 @@ class Source:
     public: bool = False
     unreadable: dict[str, str] = field(default_factory=dict)
     columns: tuple[str, ...] = ()
+    bit_depth: int | None = None
 
 
 def class_name(label: object) -> str:
@@ -95,6 +97,11 @@ def digest(*parts: object) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Quote names for a message, the first twenty at most."""
-    rest = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return ", ".join(map(repr, names[:20])) + rest
+    """Quote the first names for a message, and count the rest."""
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + f" and {rest} more" * (rest > 0)
+
+
+def counted_note(names: Sequence[str], fact: str) -> tuple[str, ...]:
+    """A note such as ``2 files are not used: 'a', 'b'``, if there are any names."""
+    return (f"{len(names)} {fact}: {listed(names)}",) if names else ()

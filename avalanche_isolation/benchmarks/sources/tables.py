@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..._errors import IsolationError, refusal
 from . import formats
-from .limits import MAX_CELL, MAX_STREAMED, Allowance, long_cell
+from .limits import MAX_CELL, MAX_STREAMED, check_size, long_cell
 from .source import plain_text
 
 # Where a folder has one table in several formats, the first of these is read.
@@ -56,7 +56,7 @@ def read_table(
     :param named: The columns that the user asked for, which help to find the header.
     :param most: The bytes past which it is refused.
     """
-    rows = _checked(path, [name for name in named if name], Allowance(path, most))
+    rows = _checked(path, [name for name in named if name], most)
     _, header = next(rows, (0, None))
     if header is None:
         raise refusal(str(path), "is empty", "save the table again")
@@ -86,23 +86,22 @@ def tables_in(folder: Path) -> list[Path]:
     return [f for suffix in TABLE_SUFFIXES for f in files if f.suffix.lower() == suffix]
 
 
-def _checked(path: Path, named: list[str], allowance: Allowance) -> formats.Rows:
+def _checked(path: Path, named: list[str], most: int) -> formats.Rows:
     """Yield a file's rows within the limits, and name it in any error of reading."""
     suffix = path.suffix.lower()
     reader = formats.plain_rows if suffix == ".txt" else _READERS.get(suffix)
     if reader is None:
+        reason = f"is in the format {suffix}, which is not read"
         remedy = 'in your spreadsheet, save or export it as .xlsx or as "CSV UTF-8"'
-        raise refusal(
-            str(path), f"is in the format {suffix}, which is not read", remedy
-        )
+        raise refusal(str(path), reason, remedy)
     try:
-        allowance.check_size(path.stat().st_size)
+        check_size(path, path.stat().st_size, most)
         total = 0  # A packed file keeps a text once, however many cells show it.
-        for number, row in reader(path, named, allowance):
+        for number, row in reader(path, named, most):
             sizes = [len(cell) if isinstance(cell, str | bytes) else 1 for cell in row]
             if max(sizes, default=0) > MAX_CELL:
                 raise long_cell(path, number)
-            allowance.check_unpacked(total := total + sum(sizes))
+            check_size(path, total := total + sum(sizes), most)
             yield number, row
     except IsolationError:
         raise

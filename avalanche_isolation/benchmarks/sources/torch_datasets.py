@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import length_hint
 from typing import Any
 
-from avalanche.benchmarks.utils import AvalancheDataset
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ..._errors import IsolationError, refusal
+from ...subnets.objectives import Objective
 from .source import Source, Split, distinct_names
 from .targets import labelled
 
@@ -23,44 +23,38 @@ def is_dataset(candidate: object) -> bool:
     return hasattr(candidate, "__getitem__") and not builtin
 
 
-def read_datasets(
-    name: str, train: Any, test: Any = None, objective: str = "classification"
-) -> Source:
-    """Wrap datasets of ``(image, target, ...)`` samples.
+def read_datasets(name: str, datasets: Sequence[Any], objective: Objective) -> Source:
+    """Wrap a training set and any test set, of ``(image, target, ...)`` samples.
 
     Labels come from the samples, because ``.targets`` may be absent, misshapen or,
     behind a ``Subset`` or a target transform, wrong. Each dataset's labels are
     named by its own ``.classes``, also inside a ``ConcatDataset``, so a class that
     one lacks shifts no other.
     """
-    datasets = [train] if test is None else [train, test]
+    from avalanche.benchmarks.utils import AvalancheDataset  # Seconds to import.
+
+    # Without eval(), one draw of the dataset's augmentation would be kept.
+    datasets = [d.eval() if isinstance(d, AvalancheDataset) else d for d in datasets]
     members = [member for dataset in datasets for member in _members(dataset)]
     own = {id(member): _class_names(member) for member in members}
     lists, notes = set(own.values()) - {()}, []
     classes = next(iter(lists)) if len(lists) == 1 else ()
     if len(lists) < 2:
         own = dict.fromkeys(own, classes)
-    elif not all(own.values()) or objective != "classification":
+    elif not all(own.values()) or not objective.has_classes:
         own = dict.fromkeys(own, ())
         notes.append(
             "its datasets name their classes differently, but are matched by class "
             "id; check that each id means the same in all of them"
         )
-    splits = [
-        Split(
-            partial(_samples, name, objective, dataset, own),
-            length_hint(dataset),
-            image=None if isinstance(dataset, IterableDataset) else _reader(dataset),
+    splits = []
+    for dataset in datasets:
+        samples = partial(_samples, name, objective, dataset, own)
+        image = (
+            None if isinstance(dataset, IterableDataset) else partial(_image, dataset)
         )
-        for dataset in datasets
-    ]
-    held_out = None if test is None else splits[1]
-    return Source(name, splits[0], held_out, classes, notes=tuple(notes))
-
-
-def _reader(dataset: Any) -> Callable[[int], Any]:
-    plain = dataset.eval() if isinstance(dataset, AvalancheDataset) else dataset
-    return partial(_image, plain)
+        splits.append(Split(samples, length_hint(dataset), image=image))
+    return Source(name, splits, classes, notes=tuple(notes))
 
 
 def _image(dataset: Any, row: int) -> Any:
@@ -90,34 +84,28 @@ def _member_of(dataset: Any, row: int) -> Any:
 
 def _class_names(dataset: Any) -> tuple[str, ...]:
     classes = getattr(dataset, "classes", None)
-    if not isinstance(classes, list | tuple) or getattr(
-        dataset, "target_transform", None
-    ):
+    relabelled = getattr(dataset, "target_transform", None)
+    if relabelled or not isinstance(classes, list | tuple):
         return ()
     # torchvision calls MNIST's classes "0 - zero", and other digit sets' "0".
     return distinct_names(re.sub(r"^(\d) - [a-z]+$", r"\1", str(c)) for c in classes)
 
 
 def _samples(
-    place: str, objective: str, dataset: Any, names: dict[int, tuple[str, ...]]
+    place: str, objective: Objective, dataset: Any, names: dict[int, tuple[str, ...]]
 ) -> Iterator[tuple[Any, str]]:
     row = 0
     try:
-        samples = dataset
-        if isinstance(dataset, AvalancheDataset):
-            samples = dataset.eval()  # Else one draw of its augmentation is kept.
-        if not isinstance(dataset, IterableDataset):
-            samples = map(samples.__getitem__, range(len(dataset)))
-        for sample in samples:
-            own = names[id(_member_of(dataset, row))]
-            yield labelled(
-                f"{place}, sample {row}", objective, sample[0], sample[1], own
-            )
+        indexed = not isinstance(dataset, IterableDataset)
+        for sample in (
+            map(dataset.__getitem__, range(len(dataset))) if indexed else dataset
+        ):
+            own, where = names[id(_member_of(dataset, row))], f"{place}, sample {row}"
+            yield labelled(where, objective, sample[0], sample[1], own)
             row += 1
     except IsolationError:
         raise
     except Exception as error:  # The user's own code may raise anything.
         reason = f"sample {row} cannot be read ({type(error).__name__}: {error})"
-        raise refusal(
-            place, reason, "make each sample an (image, target) pair"
-        ) from error
+        remedy = "make each sample an (image, target) pair"
+        raise refusal(place, reason, remedy) from error
