@@ -20,6 +20,7 @@ _LEAST_REFERENCE = 64  # No alarm is raised before a task has so many samples.
 _ALARM, _CONFIRMED = 8.0, 5.0
 _LEAST_SHIFT = 0.04  # A smaller one is no change, however many samples show it.
 _LARGEST_TERM = 4.0  # One feature adds no more, so that a few cannot raise an alarm.
+_CONSTANT = 1e-12  # A feature with less variance is constant, but for rounding.
 _RARE = 0.1  # A class with less than this share of a typical class's samples.
 _NEW_CLASSES = 0.5  # A larger share of samples with rare classes is a change.
 _ERROR_ALARM, _ERROR_CONFIRMED = 0.4, 0.25  # Rises of the error that are a change.
@@ -54,8 +55,9 @@ class ChangeDetector:
     def _shifted(self, spans: list[Tensor], factor: float) -> list[bool]:
         mean, squares = self.sums / self.count
         variances = (squares - mean.square()).clamp(min=0)
-        positive = variances[variances > 1e-12]
-        variances = variances.clamp(min=positive.median() if len(positive) else 1e-12)
+        positive = variances[variances > _CONSTANT]
+        floor = positive.median() if len(positive) else _CONSTANT
+        variances = variances.clamp(min=floor)
         terms = (torch.stack([s.mean(0) for s in spans]) - mean).square() / variances
         shifts = terms.clamp(max=_LARGEST_TERM).mean(1).tolist()
         least = (

@@ -23,6 +23,7 @@ from avalanche_isolation.subnets.objectives.base import (
 )
 
 _IGNORED = -100  # PyTorch's own default.
+_ROUNDING = 1e-2  # Probabilities in half precision add up to 1 within this.
 
 
 def _on_columns(
@@ -82,7 +83,7 @@ class Classification(Tallied):
     def targets(self, y: Tensor) -> Tensor:
         if y.dim() <= 2 and width_of(y) == 1 and is_whole(y):
             return y.long().flatten()
-        if y.dim() == 2 and (y >= 0).all() and ((y.sum(1) - 1).abs() < 1e-2).all():
+        if y.dim() == 2 and (y >= 0).all() and ((y.sum(1) - 1).abs() < _ROUNDING).all():
             return y.float()
         raise unsuitable(y, "classification", "give one class id for each sample")
 

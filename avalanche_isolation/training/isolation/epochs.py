@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from avalanche_isolation._errors import raise_any
+from avalanche_isolation.allocation import AllocationPolicy
 from avalanche_isolation.engine import rehearsal
 from avalanche_isolation.engine.checks import budget_problems, optimizer_problems
 from avalanche_isolation.engine.trainer import TaskTrainer
@@ -167,5 +168,6 @@ class EpochDriver:
         if not trainer.pruned:  # It stopped early, or has no epochs after pruning.
             self._prune(trainer)
             if trainer.retrains:
-                trainer.retrain(self.epochs_after or strategy.train_epochs / 3)
+                usual = strategy.train_epochs * AllocationPolicy.retraining
+                trainer.retrain(self.epochs_after or usual)
         trainer.finish(self.class_names, self.preprocessing)
