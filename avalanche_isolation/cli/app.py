@@ -21,21 +21,14 @@ from avalanche_isolation.cli.report import report
 from avalanche_isolation.cli.run import run
 
 app = typer.Typer(
-    help="Teach one model many tasks, or compare continual-learning methods.",
+    help="Train one model on many tasks, or compare continual-learning methods.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(learn)
-app.command()(predict)
-app.command()(evaluate)
-app.command()(inspect)
-app.command()(forget)
-app.command()(merge)
-app.command()(export)
-app.command()(run)
-app.command()(report)
+for command in learn, predict, evaluate, inspect, forget, merge, export, run, report:
+    app.command()(command)
 app.command("list")(list_names)
 app.command()(data)
 

@@ -13,7 +13,7 @@ from avalanche_isolation.cli.options import (
     expanded,
     option,
 )
-from avalanche_isolation.cli.output import in_flags, say
+from avalanche_isolation.cli.output import open_learner, say
 
 
 def evaluate(
@@ -34,10 +34,7 @@ def evaluate(
 
     A source's test part is used. A source that has none is used whole.
     """
-    from avalanche_isolation.learner import Learner
-
-    with in_flags():
-        learner = Learner(folder, device=device, trust_remote_code=trust_remote_code)
+    with open_learner(folder, device, trust_remote_code) as learner:
         evaluations = learner.evaluate(
             *sources,
             task=task,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from avalanche_isolation.cli.options import Folder, TrustRemoteCode, option
-from avalanche_isolation.cli.output import in_flags, say
+from avalanche_isolation.cli.output import open_learner, say
 
 
 def export(
@@ -22,10 +22,7 @@ def export(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a model that runs without this package."""
-    from avalanche_isolation.learner import Learner
-
-    with in_flags():
-        learner = Learner(folder, device="cpu", trust_remote_code=trust_remote_code)
+    with open_learner(folder, "cpu", trust_remote_code) as learner:
         written = learner.export(out, task=task)
     for path in written:
         say(f"Wrote {path} ({path.stat().st_size:,} bytes)")

@@ -6,7 +6,7 @@ import typer
 
 from avalanche_isolation._text_table import one_line
 from avalanche_isolation.cli.options import Folder, TrustRemoteCode, option
-from avalanche_isolation.cli.output import say
+from avalanche_isolation.cli.output import open_learner, say
 
 
 def forget(
@@ -18,9 +18,7 @@ def forget(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Remove a task from a model folder."""
-    from avalanche_isolation.learner import Learner
-
-    learner = Learner(folder, device="cpu", trust_remote_code=trust_remote_code)
-    learner.forget(task, last=last)
+    with open_learner(folder, "cpu", trust_remote_code) as learner:
+        learner.forget(task, last=last)
     what = f"the newest part of {task}" if last else task
     say(one_line(f"Forgot {what}. Tasks: {', '.join(learner.tasks) or 'none'}"))

@@ -9,6 +9,7 @@ from avalanche_isolation.cli.options import (
     Folder,
     GpusPerCell,
     ImageSize,
+    Jobs,
     LabelColumn,
     LabelledSources,
     RayAddress,
@@ -19,7 +20,7 @@ from avalanche_isolation.cli.options import (
     TrustRemoteCode,
     option,
 )
-from avalanche_isolation.cli.output import in_flags, say
+from avalanche_isolation.cli.output import open_learner, say
 
 
 def learn(
@@ -49,10 +50,7 @@ def learn(
     skip_unreadable: SkipUnreadable = False,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
-    jobs: Annotated[
-        int | None,
-        option("Sources at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
-    ] = None,
+    jobs: Jobs = None,
     backend: Backend = "joblib",
     ray_address: RayAddress = None,
     gpus_per_cell: GpusPerCell = None,
@@ -62,23 +60,12 @@ def learn(
 
     Later calls need neither the old data nor the first call's options.
     """
-    from avalanche_isolation.cli.request import (
-        check_backend,
-        image_settings,
-        ray_backend,
-    )
+    from avalanche_isolation.cli.request import image_settings, ray_backend
 
-    check_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
     size = image_settings(image_size)["image_size"]
-
-    from avalanche_isolation.learner import Learner
-
-    ray = None
-    if backend == "ray":
-        ray = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
+    ray = ray_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
     reports = []
-    with in_flags():
-        learner = Learner(folder, device=device, trust_remote_code=trust_remote_code)
+    with open_learner(folder, device, trust_remote_code) as learner:
         try:
             reports = learner.learn(
                 *sources,

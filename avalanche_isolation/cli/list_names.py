@@ -9,8 +9,8 @@ def list_names() -> None:
     from avalanche_isolation.benchmarks.catalog import STREAMS
     from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS
 
-    streams = [(name, s.scenario, s.description) for name, s in STREAMS.items()]
-    models = [(name, entry.description) for name, entry in MODELS.items()]
-    methods = [(name, entry.description) for name, entry in METHODS.items()]
+    streams = [[name, s.scenario, s.description] for name, s in STREAMS.items()]
+    models = [[name, entry.description] for name, entry in MODELS.items()]
+    methods = [[name, entry.description] for name, entry in METHODS.items()]
     for title, rows in ("Streams", streams), ("Models", models), ("Methods", methods):
         say("\n  ".join([title, *text_table(rows)]))

@@ -7,7 +7,7 @@ import typer
 
 from avalanche_isolation._text_table import one_line
 from avalanche_isolation.cli.options import Folder, expanded, option
-from avalanche_isolation.cli.output import say
+from avalanche_isolation.cli.output import open_learner, say
 
 
 def merge(
@@ -24,9 +24,7 @@ def merge(
     ] = None,
 ) -> None:
     """Add the tasks of other model folders to FOLDER, which may be new."""
-    from avalanche_isolation.learner import Learner
-
-    learner = Learner(out or folder, device="cpu")
-    added = learner.merge(*([folder] if out else []), *others)
+    with open_learner(out or folder) as learner:
+        added = learner.merge(*([folder] if out else []), *others)
     tasks = ", ".join(learner.tasks) or "none"
     say(one_line(f"Added {', '.join(added) or 'nothing'}. Tasks: {tasks}"))

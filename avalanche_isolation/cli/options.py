@@ -43,6 +43,10 @@ TrustRemoteCode = Annotated[
 TrainLimit = Annotated[int | None, option("Training samples per source [all].", "N")]
 TestLimit = Annotated[int | None, option("Test samples per source [all].", "N")]
 Device = Annotated[str, option("auto, cpu, mps or cuda:N [auto].", "NAME")]
+Jobs = Annotated[
+    int | None,
+    option("How many train at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
+]
 Backend = Annotated[str, option("joblib or ray [joblib].", "NAME")]
 RayAddress = Annotated[
     str | None, option("A running Ray cluster [a private one].", "HOST:PORT")

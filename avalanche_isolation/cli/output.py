@@ -1,15 +1,22 @@
 """Printing to the console."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from avalanche_isolation._errors import IsolationError, Problem
 from avalanche_isolation._files import readable
 from avalanche_isolation._text_table import one_line
+
+if TYPE_CHECKING:
+    from avalanche_isolation.learner import Learner
 
 _ARGUMENT = re.compile(
     r"\b(backbone|column|(?:text|label)_column|jobs|skip_unreadable|task)=(True)?"
@@ -36,14 +43,18 @@ def as_flags(text: str) -> str:
 
 
 @contextmanager
-def in_flags() -> Iterator[None]:
-    """Show warnings as plain lines, and word remedies in flags."""
+def open_learner(
+    folder: Path, device: str = "cpu", trust: bool = False
+) -> Iterator[Learner]:
+    """A learner whose warnings are plain lines, and whose remedies name flags."""
+    from avalanche_isolation.learner import Learner
+
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(
             one_line(f"Warning: {message}"), stderr=True
         )
         try:
-            yield
+            yield Learner(folder, device=device, trust_remote_code=trust)
         except IsolationError as error:
             raise IsolationError(
                 Problem(one_line(p.place), one_line(p.reason), as_flags(p.remedy))

@@ -17,7 +17,7 @@ from avalanche_isolation.cli.options import (
     expanded,
     option,
 )
-from avalanche_isolation.cli.output import in_flags
+from avalanche_isolation.cli.output import open_learner
 
 
 def predict(
@@ -60,7 +60,7 @@ def predict(
     An input that cannot be read is named, its row stays empty, and the status is 1.
     """
     from avalanche_isolation.cli.rows import chosen_format, write_rows
-    from avalanche_isolation.learner.folder import ModelFolder
+    from avalanche_isolation.learner.folder.model_folder import ModelFolder
 
     inputs, form = inputs or ["-"], chosen_format(form, out)
     reads_text = ModelFolder(folder).manifest().base.modality == "text"
@@ -68,11 +68,8 @@ def predict(
     if out and out.exists() and any(map(out.samefile, paths)):
         raise refusal(str(out), "it is one of the inputs", "give --out another file")
 
-    from avalanche_isolation.learner import Learner
-
     typed = "-" in inputs and sys.stdin.isatty()
-    with in_flags():
-        learner = Learner(folder, device=device, trust_remote_code=trust_remote_code)
+    with open_learner(folder, device, trust_remote_code) as learner:
         rows = learner.stream(
             _expanded(inputs, reads_text),
             task=task,
@@ -80,12 +77,12 @@ def predict(
             column=column,
             window=1 if typed else None,
         )
-        failed = write_rows(rows, form, out, 1 if typed else 100)
+        failed = write_rows(rows, form, out, typed)
     raise typer.Exit(1 if failed else 0)
 
 
 def _expanded(inputs: list[str], reads_text: bool) -> Iterator[object]:
-    from avalanche_isolation.learner.inputs import BLANK_ROW, LIST_SUFFIXES
+    from avalanche_isolation.learner.predict.inputs import BLANK_ROW, LIST_SUFFIXES
 
     for given in inputs:
         if given == "-":

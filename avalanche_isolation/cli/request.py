@@ -26,15 +26,15 @@ _DEFAULT_METHODS = [
 ]
 
 
-def check_backend(
+def ray_backend(
     name: str,
     device: str,
     address: str | None,
     gpus: float | None,
     retries: int | None,
     jobs: int | None,
-) -> None:
-    """Refuse flags that the backend would ignore or cannot meet."""
+) -> RayBackend | None:
+    """Ray's backend, if it is named. Flags that cannot take effect are refused."""
     if name not in ("joblib", "ray"):
         raise refusal("--backend", f"{name!r} is unknown", "give joblib or ray")
     flags = {"--ray-address": address, "--gpus-per-cell": gpus, "--retries": retries}
@@ -51,16 +51,9 @@ def check_backend(
     if gpus is not None and not (gpus <= 1 or gpus.is_integer()):
         remedy = "give a whole number, or a fraction of one"
         raise refusal("--gpus-per-cell", f"{gpus:g} cannot be reserved", remedy)
+    if name != "ray":
+        return None
 
-
-def ray_backend(
-    device: str,
-    address: str | None,
-    gpus: float | None,
-    retries: int | None,
-    jobs: int | None,
-) -> RayBackend:
-    """Turn the flags for Ray into a backend."""
     from avalanche_isolation._processes import default_jobs
     from avalanche_isolation.experiments.running import ray_backend
     from avalanche_isolation.subnets.devices import choose_device
@@ -88,7 +81,7 @@ def image_settings(size: str | None, augment: str | None = None) -> dict[str, An
     }
 
 
-def stream_entry(
+def _stream_entry(
     name: str | None, sources: list[str] | None, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Describe the stream of a command as a protocol would."""
@@ -119,7 +112,7 @@ def requested_protocol(
     chosen = {key: _split(key, text) for key, text in lists.items() if text is not None}
     options = {key: value for key, value in stream_options.items() if value}
     if not target or not target.lower().endswith(".toml"):
-        stream = stream_entry(target, sources, options)
+        stream = _stream_entry(target, sources, options)
         content = {"title": stream["name"], "streams": [stream]}
         content |= _defaults(stream) | chosen
         return parse_protocol(content, slug(stream["name"]), Path(), forced)
@@ -142,12 +135,15 @@ def requested_protocol(
 def _defaults(stream: dict[str, Any]) -> dict[str, Any]:
     """The methods and the model that suit a stream's objective."""
     known = None if "sources" in stream else STREAMS.get(stream["name"])
-    objective = known.objective if known else stream.get("objective", "classification")
-    methods = _DEFAULT_METHODS
-    if objective != "classification":  # LwF distils class probabilities.
-        methods = [name for name in methods if name != "lwf"]
-    models = {"models": ["unet"]} if objective == "segmentation" else {}
-    return {"methods": methods, **models}
+    if not (name := known.objective if known else stream.get("objective")):
+        return {"methods": _DEFAULT_METHODS}
+
+    from avalanche_isolation.subnets.objectives import as_objective
+
+    objective = as_objective(name)
+    # LwF distils the probabilities of a sample's one class.
+    methods = [m for m in _DEFAULT_METHODS if m != "lwf" or objective.has_classes]
+    return {"methods": methods} | ({"models": ["unet"]} if objective.per_pixel else {})
 
 
 def _split(key: str, text: str) -> list[Any]:

@@ -7,23 +7,22 @@ import io
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from rich.cells import cell_len, set_cell_size
-
 from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation._files import atomic_path
-from avalanche_isolation._text_table import as_cell, one_line
+from avalanche_isolation._text_table import as_cell, one_line, text_table
 from avalanche_isolation.cli.output import as_flags, say
-from avalanche_isolation.learner.inputs import BLANK_ROW
 from avalanche_isolation.learner.outcomes import Prediction
+from avalanche_isolation.learner.predict.inputs import BLANK_ROW
 
 _FORMATS = ("table", "csv", "jsonl")
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _COLUMNS = Prediction._fields[:5]
-_WIDEST = 60
+_WIDEST = 60  # Of a table's cell, so that a row fits a terminal.
+_MEASURED_ROWS = 100  # A table's widths come from so many, so that the rest can stream.
 
 
 def chosen_format(form: str | None, out: Path | None) -> str:
@@ -41,11 +40,11 @@ def chosen_format(form: str | None, out: Path | None) -> str:
 
 
 def write_rows(
-    rows: Iterable[Prediction], form: str, out: Path | None, ahead: int
+    rows: Iterable[Prediction], form: str, out: Path | None, typed: bool
 ) -> int:
     """Write to a file, atomically, or to standard output. Count the unreadable inputs.
 
-    :param ahead: The rows from which a table's columns get their widths.
+    :param typed: The user types the inputs, and waits for each answer.
     """
     failed = 0
 
@@ -54,16 +53,14 @@ def write_rows(
         for row in rows:
             if row.error not in (None, BLANK_ROW.error):
                 failed += 1
-                say(
-                    one_line(f"Skipped {row.input}: {as_flags(str(row.error))}"),
-                    stderr=True,
-                )
+                why = as_flags(str(row.error))
+                say(one_line(f"Skipped {row.input}: {why}"), stderr=True)
             rounded = row.probability and round(row.probability, 4)
             yield row._replace(probability=rounded)
 
     def write(file: TextIO) -> None:
         if form == "table":
-            _table(file, reported(), ahead)
+            _table(file, reported(), 1 if typed else _MEASURED_ROWS)
         else:
             (_csv if form == "csv" else _json_lines)(file, reported())
 
@@ -107,14 +104,8 @@ def _json_lines(file: TextIO, rows: Iterable[Prediction]) -> None:
 
 def _table(file: TextIO, rows: Iterable[Prediction], ahead: int) -> None:
     lines = ([_shortened(cell) for cell in _cells(row, ("no", "yes"))] for row in rows)
-    first = [list(_COLUMNS), *islice(lines, ahead)]
-    widths = [max(map(cell_len, column)) for column in zip(*first, strict=True)]
-    for line in chain(first, lines):
-        pairs = zip(line, widths, strict=True)
-        padded = (
-            set_cell_size(cell, max(width, cell_len(cell))) for cell, width in pairs
-        )
-        file.write("  ".join(padded).rstrip() + "\n")
+    for line in text_table(chain([_COLUMNS], lines), ahead=1 + ahead):
+        file.write(f"{line}\n")
 
 
 def _shortened(cell: str) -> str:

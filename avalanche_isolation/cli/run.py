@@ -1,7 +1,7 @@
 """The ``run`` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,6 +12,7 @@ from avalanche_isolation.cli.options import (
     Download,
     GpusPerCell,
     ImageSize,
+    Jobs,
     Objective,
     RayAddress,
     Retries,
@@ -57,10 +58,7 @@ def run(
     download: Download = False,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
-    jobs: Annotated[
-        int | None,
-        option("Runs at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
-    ] = None,
+    jobs: Jobs = None,
     backend: Backend = "joblib",
     ray_address: RayAddress = None,
     gpus_per_cell: GpusPerCell = None,
@@ -79,13 +77,12 @@ def run(
     replaces that setting everywhere in a protocol.
     """
     from avalanche_isolation.cli.request import (
-        check_backend,
         image_settings,
         ray_backend,
         requested_protocol,
     )
 
-    check_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
+    ray = ray_backend(backend, device, ray_address, gpus_per_cell, retries, jobs)
     lists = {"methods": methods, "models": model, "seeds": seeds}
     settings = {"epochs": epochs, "train_limit": train_limit, "test_limit": test_limit}
     settings |= image_settings(image_size, augment)
@@ -96,7 +93,7 @@ def run(
     from avalanche_isolation._processes import default_jobs
     from avalanche_isolation.experiments.running.building import Site
     from avalanche_isolation.experiments.running.study_run import run_study
-    from avalanche_isolation.learner.studies import save_cell
+    from avalanche_isolation.learner.learn.studies import save_cell
     from avalanche_isolation.subnets.devices import choose_device
 
     found = choose_device(device)
@@ -104,9 +101,7 @@ def run(
     saver = save_cell if save_models else None
     site = Site(protocol.folder, root, download, found, trust_remote_code, saver)
     out = out or Path("runs", protocol.name.partition("~")[0])
-    where: Any = jobs or default_jobs(found)
-    if backend == "ray":
-        where = ray_backend(device, ray_address, gpus_per_cell, retries, jobs)
+    where = ray or jobs or default_jobs(found)
     failures = run_study(protocol, out, site, where, console(stderr=True))
     publish(out, protocol.name, None, out if report else None)
     if save_models:

@@ -1,6 +1,6 @@
 """A model folder: learning tasks into it, predicting from it, and shipping it.
 
-Only ``lessons.py`` imports Avalanche, so that predictions start quickly.
+Only training imports Avalanche, so that predictions start quickly.
 """
 
 from typing import TYPE_CHECKING

@@ -8,25 +8,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from avalanche_isolation._errors import (
-    IsolationError,
-    check_count,
-    raise_any,
-    refusal,
-)
+from avalanche_isolation._errors import IsolationError, check_count, raise_any, refusal
 from avalanche_isolation._files import user_path
-from avalanche_isolation.benchmarks.options import MAX_IMAGE_SIZE
 from avalanche_isolation.benchmarks.sources.source import class_name
-from avalanche_isolation.learner import choosing, editing, provenance
-from avalanche_isolation.learner.bases import Origin
-from avalanche_isolation.learner.folder import ModelFolder
-from avalanche_isolation.learner.inputs import LIST_SUFFIXES, items_of
-from avalanche_isolation.learner.manifest import Manifest
+from avalanche_isolation.learner.folder import editing
+from avalanche_isolation.learner.folder.base import Base
+from avalanche_isolation.learner.folder.manifest import Manifest
+from avalanche_isolation.learner.folder.model_folder import ModelFolder
+from avalanche_isolation.learner.folder.tasks import TaskFiles
+from avalanche_isolation.learner.learn.options import LearnOptions
 from avalanche_isolation.learner.outcomes import Evaluation, Learned, Prediction
-from avalanche_isolation.learner.predicting import Opened, Preparer, predictions
-from avalanche_isolation.learner.stores import Stored
+from avalanche_isolation.learner.predict.classifier import Classifier
+from avalanche_isolation.learner.predict.inputs import LIST_SUFFIXES, items_of
+from avalanche_isolation.learner.sources import (
+    check_default_names,
+    source_paths,
+    task_name,
+)
 from avalanche_isolation.subnets.devices import choose_device
 
 if TYPE_CHECKING:
@@ -50,8 +48,8 @@ class Learner:
     ):
         self._folder = ModelFolder(folder)
         self._device, self._trust = choose_device(str(device)), trust_remote_code
-        self._base: tuple[Any, nn.Module, Any] | None = None
-        self._opened: dict[str | None, Opened] = {}
+        self._base: Base | None = None
+        self._loaded: dict[str | None, Classifier] = {}
 
     def __repr__(self) -> str:
         return f"Learner({str(self._folder.path)!r})"
@@ -102,43 +100,34 @@ class Learner:
         :raises IsolationError: For the sources that cannot be learned, once the others
             have been. Its ``learned`` holds the reports of those.
         """
-        paths = choosing.located(sources)
-        counts = {"epochs": epochs, "train_limit": train_limit, "jobs": jobs}
-        counts["max_length"] = max_length
-        sides: Any = (
-            image_size if isinstance(image_size, list | tuple) else [image_size]
+        options = LearnOptions(
+            backbone=backbone,
+            image_size=image_size,
+            max_length=max_length,
+            epochs=epochs,
+            train_limit=train_limit,
+            seed=seed,
+            text_column=text_column,
+            label_column=label_column,
+            skip_unreadable=skip_unreadable,
+            jobs=jobs,
+            progress="auto" if progress else None,
+            device=self._device,
+            trust_remote_code=self._trust,
         )
-        raise_any(
-            *(check_count(name, n) for name, n in counts.items() if n is not None),
-            *(
-                check_count("image_size", side, 1, MAX_IMAGE_SIZE)
-                for side in ({*sides} if image_size is not None else ())
-            ),
-            check_count("seed", seed, 0, 2**32 - 1),
-        )
-        requests = [(choosing.task_name(task, path), path) for path in paths]
-        found = self._folder.find()  # Refuse a wrong folder before the slow imports.
+        requests = [(task_name(task, path), path) for path in source_paths(sources)]
+        manifest = self._folder.find()  # Refuse a wrong folder before the slow imports.
         if task is None:
-            provenance.check_default_names(requests, found.folders() if found else {})
+            check_default_names(requests, manifest)
 
-        from avalanche_isolation.learner.learning import Course
+        from avalanche_isolation.learner.learn.call import LearnCall
 
-        reading = {
-            "train_limit": train_limit,
-            "test_limit": train_limit,
-            "max_length": max_length,
-            "text_column": text_column,
-            "label_column": label_column,
-            "skip_unreadable": skip_unreadable,
-        }
-        settings: dict[str, Any] = {"reading": reading, "epochs": epochs, "seed": seed}
-        settings |= {"device": self._device, "progress": "auto" if progress else None}
-        base = backbone, image_size, self._trust
-        course = Course(self._folder, *base, settings, jobs, ray)
-        course.run(requests)
-        learned = [report for _, report in sorted(course.learned.items())]
-        if course.problems:
-            error = IsolationError(dict.fromkeys(course.problems))
+        call = LearnCall(self._folder, requests, options, ray, self._base)
+        call.run()
+        self._base = call.base
+        learned = [report for _, report in sorted(call.learned.items())]
+        if problems := [p for own in call.problems.values() for p in own]:
+            error = IsolationError(dict.fromkeys(problems))
             vars(error)["learned"] = learned
             raise error
         return learned
@@ -178,15 +167,17 @@ class Learner:
         :param window: How many inputs are read before they are answered.
         """
         raise_any([] if window is None else check_count("window", window))
-        opened = self._open(task)
-        modality = opened.manifest.base.modality
+        classifier = self._classifier(task)
+        modality = classifier.manifest.base.modality
         named = isinstance(inputs, str) and inputs.lower().endswith(LIST_SUFFIXES)
         if named and modality == "text":
             warnings.warn("A string is a text. Give a table as a Path.", stacklevel=3)
-        learned = opened.manifest.columns(task and class_name(task))
-        items = items_of(inputs, modality, column, learned)
+        learned = classifier.manifest.columns(task and class_name(task))
+        batches = classifier.batches(
+            items_of(inputs, modality, column, learned), window
+        )
         unknown = task is None if unknown is None else unknown
-        return predictions(items, opened.preparer, opened.answerer, unknown, window)
+        return (row for batch in batches for row in classifier.answer(batch, unknown))
 
     def evaluate(
         self,
@@ -203,20 +194,19 @@ class Learner:
             else the only one that has its classes.
         :param page: An HTML file for the confusion matrices and the surest mistakes.
         """
-        from avalanche_isolation.learner import evaluating
-        from avalanche_isolation.learner.page import write_page
+        from avalanche_isolation.learner.predict import evaluation
+        from avalanche_isolation.learner.predict.page import write_page
 
         if page is not None and user_path(page).suffix.lower() not in (".html", ".htm"):
             raise refusal(str(page), "it is no name for a page", "end it in .html")
-        manifest, evaluations = (every := self._open(None)).manifest, []
-        routed = every if every.answerer.routes and len(manifest.tasks) > 1 else None
-        for path in choosing.located(sources):
-            columns = text_column, label_column
-            source = evaluating.open_labelled(path, manifest, *columns, task)
-            own = self._open(task or evaluating.task_of(path, source.classes, manifest))
-            with own.preparer.counting() as counted:
-                own = own._replace(preparer=counted)
-                evaluations.append(evaluating.evaluate(source, own, routed))
+        every, evaluations = self._classifier(None), []
+        manifest, columns = every.manifest, (text_column, label_column)
+        chooses = every.tasks.predictor.routes and len(manifest.tasks) > 1
+        for path in source_paths(sources):
+            source = evaluation.open_labelled(path, manifest, task, *columns)
+            name = task or evaluation.task_of(path, source.classes, manifest)
+            own, routed = self._classifier(name), every if chooses else None
+            evaluations.append(evaluation.evaluate(source, own, routed))
         if page is not None:
             write_page(page, self._folder.path.absolute().name, evaluations)
         return evaluations
@@ -229,8 +219,8 @@ class Learner:
             ordinary model of timm, transformers or sentence-transformers.
         :param task: The only task to write. Otherwise the graph chooses among all.
         """
-        from avalanche_isolation.learner.library_export import export_task
-        from avalanche_isolation.learner.onnx_export import export_onnx
+        from avalanche_isolation.learner.export.library import export_task
+        from avalanche_isolation.learner.export.onnx import export_onnx
 
         folder, path = self._folder.path, user_path(path)
         if self._device != "cpu":
@@ -238,11 +228,9 @@ class Learner:
             return on_cpu.export(path, task=task)
         if path.resolve().is_relative_to(folder.resolve()):
             raise refusal(str(path), "it is inside the model's folder", "give another")
-        opened = self._open(task)
         if path.suffix.lower() == ".onnx":
-            return export_onnx(opened, path, unknown=task is None)
-        origin = Origin.of(folder, opened.manifest, self._trust)
-        return export_task(opened, origin.backbone, path)
+            return export_onnx(self._classifier(task), path, unknown=task is None)
+        return export_task(self._classifier(task), path)
 
     def forget(self, task: str, *, last: bool = False) -> None:
         """Remove a task. On a backbone, that leaves the model that never learned it.
@@ -260,36 +248,23 @@ class Learner:
             raise refusal("merge", "there is no folder to add", "give at least one")
         return editing.merge(self._folder, list(map(ModelFolder, others)))
 
-    def _open(self, task: str | None) -> Opened:
+    def _classifier(self, task: str | None) -> Classifier:
         """One task or all, as the folder holds them now."""
-        task = None if task is None else class_name(task)
+        task, path = None if task is None else class_name(task), self._folder.path
 
-        def read(manifest: Manifest) -> Opened:
-            kept = {k: v for k, v in self._opened.items() if v.manifest == manifest}
+        def read(manifest: Manifest) -> Classifier:
+            kept = {k: v for k, v in self._loaded.items() if v.manifest == manifest}
             if task in kept:
                 return kept[task]
             if not manifest.tasks:
                 raise refusal(str(path), "it holds no task", "learn one first")
             names = manifest.tasks if task is None else [task]
-            stored = Stored.read(path, manifest, names)
-            network, tokenizer = self._built(manifest)
-            answerer = stored.on(network, self._device)
-            opened = Opened(manifest, Preparer(manifest, tokenizer), answerer)
+            files = TaskFiles.read(path, manifest, names)
+            self._base = Base.read(path, manifest, self._trust).reusing(self._base)
+            classifier = Classifier(files, self._base, self._device)
             # Each may hold dense weights, so only one task stays beside them all.
-            self._opened = {k: v for k, v in kept.items() if None in (k, task)}
-            self._opened[task] = opened
-            return opened
+            kept = {k: v for k, v in kept.items() if None in (k, task)}
+            self._loaded = kept | {task: classifier}
+            return classifier
 
-        path = self._folder.path
         return self._folder.read(read)
-
-    def _built(self, manifest: Manifest) -> tuple[nn.Module, Any]:
-        """The base, and its tokenizer if it reads text."""
-        key, base = (manifest.base, manifest.preprocessing), self._base
-        if base is None or base[0] != key:
-            origin = Origin.of(self._folder.path, manifest, self._trust)
-            network, backbone = origin.build(), origin.backbone
-            text = backbone is not None and backbone.modality == "text"
-            base = key, network, backbone.tokenizer() if backbone and text else None
-        self._base = base
-        return base[1:]

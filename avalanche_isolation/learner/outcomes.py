@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from avalanche_isolation._text_table import one_line, text_table
 
-_WORST = 3
+_WORST = 3  # The classes that fit on one line of a report.
 _OVERLAP = 0.02  # A smaller share of another task's inputs is not worth a warning.
 
 

@@ -22,9 +22,8 @@ from PIL import Image
 
 from avalanche_isolation import Learner
 from avalanche_isolation.cli.app import app
-from avalanche_isolation.learner import weight_files
-from avalanche_isolation.learner.folder import ModelFolder
-from avalanche_isolation.learner.manifest import task_file
+from avalanche_isolation.learner.folder.model_folder import ModelFolder
+from avalanche_isolation.learner.folder.tasks import TaskFiles
 from benchmarks.speed.timing import Ratios
 
 _BASE, _SIZE, _TASK = "timm/resnet18.a1_in1k", 64, "pacs_sketch"
@@ -73,14 +72,12 @@ def _with_copies(one: Path, many: Path, count: int) -> None:
     """Repeat the task under other names. A copy costs what another task would."""
     Learner(many, device="cpu").merge(one)
     folder = ModelFolder(many)
-    manifest, new = folder.manifest(), {}
-    ((file, stamp),) = manifest.weight_files(_TASK).items()
-    write = weight_files.writer(weight_files.read(one / file, stamp))
+    manifest = folder.manifest()
+    trees = TaskFiles.read(many, manifest, [_TASK]).trees
     for name in map(str, range(1, count)):
         manifest = manifest.with_task(name, manifest.tasks[_TASK])
-        new[task_file(name, 0)] = write
     with folder.locked():
-        folder.commit(manifest, new)
+        folder.commit(manifest, trees.values())
 
 
 def folders(data_root: str) -> Ratios:

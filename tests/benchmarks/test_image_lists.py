@@ -5,7 +5,7 @@ from PIL import Image
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
-from avalanche_isolation.learner.inputs import items_of
+from avalanche_isolation.learner.predict.inputs import items_of
 from tests.benchmarks.helpers import tensors
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -15,7 +15,7 @@ from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.benchmarks.sources import limits
 from avalanche_isolation.benchmarks.sources.labelled_tables import Reading
 from avalanche_isolation.benchmarks.sources.resolve import open_source
-from avalanche_isolation.learner.inputs import items_of
+from avalanche_isolation.learner.predict.inputs import items_of
 
 ROWS = [("café, please", "1"), ('"Hi" she said', "2"), ("NA", "None"), ("007", "1")]
 CLEAN = 'text,label\n"café, please",1\n"""Hi"" she said",2\nNA,None\n007,1\n'

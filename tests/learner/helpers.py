@@ -9,8 +9,9 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from avalanche_isolation import Learner
-from avalanche_isolation.learner import lessons
+from avalanche_isolation.learner.learn import training
 
+SAMPLES = Path(__file__).with_name("samples")
 COLOURS = {
     "red": (200, 40, 40),
     "orange": (220, 130, 30),
@@ -53,7 +54,7 @@ def learner(folder):
 def learn_by_hiding(folder, source):
     """Keep a large mask, though on a random base it gains nothing."""
     with (
-        mock.patch.object(lessons, "Graft", partial(lessons.Graft, budget=0.3)),
+        mock.patch.object(training, "Graft", partial(training.Graft, budget=0.3)),
         mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
     ):
         learner(folder).learn(source, epochs=3)

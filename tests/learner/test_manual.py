@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from avalanche_isolation.cli import rows
-from avalanche_isolation.learner import bases
+from avalanche_isolation.learner.learn.options import DEFAULT_BACKBONES
 from tests.benchmarks import tiny_models
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
@@ -44,8 +44,8 @@ def made_up(monkeypatch):
         shutil.copy("photos/birds/emu/00.png", f"new/{name}.jpg")
     tiny_models.table(Path("tickets.csv"), ["ant", "bee"])
     tiny_models.table(Path("requests.csv"), ["cat", "dog"])
-    monkeypatch.setitem(bases.DEFAULTS, "image", tiny_models.timm_model(Path("vit")))
-    monkeypatch.setitem(bases.DEFAULTS, "text", tiny_models.bert(Path("bert")))
+    monkeypatch.setitem(DEFAULT_BACKBONES, "image", tiny_models.timm_model(Path("vit")))
+    monkeypatch.setitem(DEFAULT_BACKBONES, "text", tiny_models.bert(Path("bert")))
 
 
 def real(root):

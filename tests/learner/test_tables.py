@@ -10,7 +10,7 @@ import pytest
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation._text_table import as_cell
-from avalanche_isolation.learner.inputs import items_of
+from avalanche_isolation.learner.predict.inputs import items_of
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
 

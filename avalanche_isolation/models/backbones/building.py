@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -25,7 +24,6 @@ CLASSIFIERS = {
     "image": "AutoModelForImageClassification",
     "text": "AutoModelForSequenceClassification",
 }
-_KERNELS = "USE_HUB_KERNELS"
 
 
 class Built(NamedTuple):
@@ -87,7 +85,9 @@ def _load(files: Files, loader: str, **settings: Any) -> Built:
     options: dict[str, Any] = {}
     if hasattr(transformers.PreTrainedModel, "use_kernels"):
         options["use_kernels"] = False
-    with quietly(transformers), _without_hub_kernels():
+    # A CUDA kernel is code that no hash of ours covers. Some models, such as YOSO,
+    # would fetch one while they are built.
+    with quietly(transformers), patch.dict(os.environ, USE_HUB_KERNELS="NO"):
         config = files.load(transformers.AutoConfig)
         config._attn_implementation = None  # The files could name a kernel to fetch.
         for name, value in settings.items():
@@ -106,21 +106,6 @@ def _load(files: Files, loader: str, **settings: Any) -> Built:
         reason = f"most of its weights do not fit {type(network).__name__}"
         raise refusal(files.name, reason, "give it the config.json of those weights")
     return Built(network, missing)
-
-
-@contextmanager
-def _without_hub_kernels() -> Iterator[None]:
-    """Stop the models that fetch a CUDA kernel while they are built, such as YOSO.
-
-    A kernel is code, and no hash of ours would cover it.
-    """
-    before = os.environ.get(_KERNELS)
-    os.environ[_KERNELS] = "NO"
-    try:
-        yield
-    finally:
-        os.environ.pop(_KERNELS, None)
-        os.environ.update({} if before is None else {_KERNELS: before})
 
 
 def _layer(files: Files, kind: str, path: str) -> nn.Module:

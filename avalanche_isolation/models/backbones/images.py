@@ -11,7 +11,7 @@ from PIL import Image
 from avalanche_isolation.models.backbones.files import Files
 from avalanche_isolation.models.backbones.libraries import library, quietly
 
-_CONVNEXT_STRETCHES_FROM = 384
+_CONVNEXT_STRETCHES_FROM = 384  # Its processor crops only for smaller sides.
 _DIGITS = 6  # Those that float32 keeps of a mean or a deviation.
 
 
@@ -32,20 +32,14 @@ def describe_timm(files: Files) -> dict[str, Any]:
     }
 
 
-def image_processor(files: Files) -> Any:
-    """Load the image processor of a model of transformers."""
-    transformers = library("transformers", files.name)
-    with files.loading(), quietly(transformers):
-        return files.load(transformers.AutoImageProcessor)
-
-
 def describe_processor(files: Files) -> dict[str, Any]:
     """Find what the image processor does by running it on plain images.
 
     Its settings do not tell: several processors do more than those say, such as
     normalising twice, or resizing to 8/7 of the stated size.
     """
-    processor = image_processor(files)
+    with quietly(transformers := library("transformers", files.name)):
+        processor = files.load(transformers.AutoImageProcessor)
 
     def run(colour: str, width: int = 64, **options: Any) -> np.ndarray:
         image = Image.new("RGB", (width, 64), colour)

@@ -7,9 +7,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from avalanche_isolation.learner.manifest import VERSION
+from avalanche_isolation.learner.folder.manifest import VERSION
 from tests.benchmarks import tiny_models
 from tests.learner import helpers as h
+from tests.learner.samples import pretrained
 
 
 def inputs(folder):
@@ -34,6 +35,7 @@ def main():
             folder.name: [p[1:4] for p in h.answers(folder, given)]
             for folder in sorted(out.iterdir())
         }
+    pretrained.write(out)
     for lock in out.glob("*/.lock"):
         lock.unlink()
     (out / "answers.json").write_text(json.dumps(answers) + "\n")

@@ -1,11 +1,9 @@
 """Model folders on bases of transformers, with masks and a task of two parts.
 
-``python -m tests.learner.samples.pretrained FOLDER`` writes them with release 0.2.0.
-A sample that is committed is never written again.
+``make.py`` writes them, with the other samples of a version.
 """
 
 import json
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -50,7 +48,7 @@ def answers(learner, base):
 
 
 def write(out):
-    from avalanche_isolation.learner import lessons
+    from avalanche_isolation.learner.learn import training
 
     expected = {}
     for base in BASES:
@@ -58,7 +56,7 @@ def write(out):
         with (
             tempfile.TemporaryDirectory() as data,
             # So the tasks keep large masks, though on a random base they gain little.
-            mock.patch.object(lessons, "Graft", partial(lessons.Graft, budget=0.3)),
+            mock.patch.object(training, "Graft", partial(training.Graft, budget=0.3)),
             mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
             mock.patch("avalanche_isolation.reuse.grafting._SOLVED", -1),
             mock.patch("avalanche_isolation.reuse.grafting._HARDEST", 1),
@@ -67,10 +65,5 @@ def write(out):
             learner.learn(new("small", ["ant", "bee"]), backbone=bases.FOLDER / base)
             learner.learn(new("more", ["bee", "cat"], seed=1), task="small")
             learner.learn(new("large", CLASSES["large"]))
-        (out / base / ".lock").unlink()
         expected[base] = answers(learner, base)
     (out / "pretrained.json").write_text(json.dumps(expected) + "\n")
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Writing a model folder's tasks for other libraries."""

@@ -1,0 +1,1 @@
+"""A model folder on disk: its manifest, its base and its tasks."""

@@ -1,0 +1,1 @@
+"""Training tasks, and adding them to a model folder."""

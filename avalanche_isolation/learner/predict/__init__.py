@@ -1,0 +1,1 @@
+"""Answering inputs with a model folder, and counting the answers."""
