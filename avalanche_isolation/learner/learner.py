@@ -16,15 +16,9 @@ from avalanche_isolation.learner.folder.base import Base
 from avalanche_isolation.learner.folder.manifest import Manifest
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.folder.tasks import TaskFiles
-from avalanche_isolation.learner.learn.options import LearnOptions
 from avalanche_isolation.learner.outcomes import Evaluation, Learned, Prediction
 from avalanche_isolation.learner.predict.classifier import Classifier
 from avalanche_isolation.learner.predict.inputs import LIST_SUFFIXES, items_of
-from avalanche_isolation.learner.sources import (
-    check_default_names,
-    source_paths,
-    task_name,
-)
 from avalanche_isolation.subnets.devices import choose_device
 
 if TYPE_CHECKING:
@@ -100,6 +94,9 @@ class Learner:
         :raises IsolationError: For the sources that cannot be learned, once the others
             have been. Its ``learned`` holds the reports of those.
         """
+        from avalanche_isolation.learner.learn.options import LearnOptions
+        from avalanche_isolation.learner.sources import named_tasks, source_paths
+
         options = LearnOptions(
             backbone=backbone,
             image_size=image_size,
@@ -115,10 +112,8 @@ class Learner:
             device=self._device,
             trust_remote_code=self._trust,
         )
-        requests = [(task_name(task, path), path) for path in source_paths(sources)]
-        manifest = self._folder.find()  # Refuse a wrong folder before the slow imports.
-        if task is None:
-            check_default_names(requests, manifest)
+        # A wrong folder or name is refused before Avalanche's slow import.
+        requests = named_tasks(source_paths(sources), task, self._folder.find())
 
         from avalanche_isolation.learner.learn.call import LearnCall
 
@@ -196,6 +191,7 @@ class Learner:
         """
         from avalanche_isolation.learner.predict import evaluation
         from avalanche_isolation.learner.predict.page import write_page
+        from avalanche_isolation.learner.sources import source_paths
 
         if page is not None and user_path(page).suffix.lower() not in (".html", ".htm"):
             raise refusal(str(page), "it is no name for a page", "end it in .html")

@@ -91,8 +91,7 @@ def source_name(source: str) -> str:
     return class_name(_stem(_without_split(source)))
 
 
-def task_name(given: Any, source: str) -> str:
-    """The name that the user gave, or else the source's."""
+def _task_name(given: Any, source: str) -> str:
     name = source_name(source) if given is None else given
     fits = isinstance(name, str) and name.strip() and len(name) <= _LONGEST_NAME
     if not fits or one_line(name) != name:
@@ -119,14 +118,15 @@ def is_namesake(source: str, manifest: Manifest) -> bool:
     return bool(folder and folders) and not {folder, ""} & folders
 
 
-def check_default_names(
-    requests: Sequence[tuple[str, str]], manifest: Manifest | None
-) -> None:
-    """Refuse unrelated sources that would become one task through their names alone.
+def named_tasks(
+    sources: Sequence[str], given: str | None, manifest: Manifest | None
+) -> list[tuple[str, str]]:
+    """Pair each source with its task's name, which is ``given`` or else its own.
 
-    :param requests: Each task's name, which the user did not give, and its source.
+    Unrelated sources that would become one task through their names are refused.
     """
-    for task, source in requests:
+    requests = [(_task_name(given, source), source) for source in sources]
+    for task, source in requests if given is None else ():
         alike = [other for name, other in requests if name == task]
         if len(set(map(_without_split, alike))) > 1:
             reason = f"{listed(alike)} would all become the task {task!r}"
@@ -139,6 +139,7 @@ def check_default_names(
             reason = f"the task {task!r} was learned from a namesake in another folder"
             remedy = f"pass task= with a new name, or task={task} to improve that task"
             raise refusal(source, reason, remedy)
+    return requests
 
 
 def _stem(path: Path) -> str:
