@@ -52,18 +52,16 @@ def assemble(options: Options, problems: Sequence[Problem] = ()) -> Benchmark:
         task = options.earlier.label
         if options.scenario == "task":
             task = int(options.first_label) + position
-        for stream, made in datasets.items():
+        for stream, (contents, *_) in experience.selection.portions.items():
             rows, targets = _own_rows(experience, stream, own, options)
-            inputs = experience.selection.portions[stream].contents.inputs
             if tokenizer:
-                source: Any = tokenizer.tokens(
-                    experience.name, [inputs[r] for r in rows]
-                )
+                texts = [contents.inputs[row] for row in rows]
+                inputs: Any = tokenizer.tokens(experience.name, texts)
                 rows = np.arange(len(rows))
             else:
-                source = _renderer(inputs, experience, preprocessing, options)
-            samples = Rows(source, rows, targets, task)
-            made.append(StreamDataset.of(samples, options.goal, stream == "train"))
+                inputs = _renderer(contents.inputs, experience, preprocessing, options)
+            samples, training = Rows(inputs, rows, targets, task), stream == "train"
+            datasets[stream].append(StreamDataset.of(samples, options.goal, training))
         newest = [made[-1] for made in datasets.values()]
         if count := sum(map(altered, newest)):
             said = alteration(count, sum(map(len, newest)), preprocessing)
@@ -95,9 +93,8 @@ def altered(dataset: Any) -> int:
 def _experiences(selections: list[Selection], options: Options) -> list[_Experience]:
     """Share out each source's classes, once for each variant, in the stream's order."""
     made, problems, variants = [], [], options.recipe.variants
-    for selection, count in zip(
-        selections, options.for_each_source("splits"), strict=True
-    ):
+    counts = options.for_each_source("splits")
+    for selection, count in zip(selections, counts, strict=True):
         names, title = selection.names, selection.info.name
         if count > len(names):
             reason = f"its {len(names)} classes cannot fill {count} experiences"
@@ -123,10 +120,9 @@ def _experiences(selections: list[Selection], options: Options) -> list[_Experie
 def _empty_problems(experience: _Experience, options: Options) -> Iterator[Problem]:
     for stream in experience.selection.portions:
         if not len(_own_rows(experience, stream, [*experience.classes], options)[0]):
+            reason = f"has no {stream} {options.modality}"
             remedy = f"add {options.modality}s, or raise the limits"
-            yield Problem(
-                experience.name, f"has no {stream} {options.modality}", remedy
-            )
+            yield Problem(experience.name, reason, remedy)
 
 
 def _own_rows(
@@ -150,9 +146,7 @@ def _class_ids(experiences: list[_Experience], options: Options) -> list[list[in
     split = max(options.for_each_source("splits")) > 1
     if options.scenario == "domain" and (earlier.following or not split):
         known = {name: label for label, name in earlier.names.items()}
-        new = [
-            name for classes in each for name in classes.values() if name not in known
-        ]
+        new = [name for own in each for name in own.values() if name not in known]
         in_order = new if earlier.following else sorted_classes(new)
         known |= {name: label for label, name in enumerate(in_order, earlier.following)}
         return [[known[name] for name in classes.values()] for classes in each]
@@ -178,9 +172,8 @@ def _compare_domains(selections: list[Selection], options: Options) -> list[str]
             continue
         clash = any(shared.setdefault(i, name) != name for i, name in names.items())
         if clash or not (options.goal.per_pixel or names == selections[0].names):
-            reason = (
-                f"its outputs, {listed([*names.values()])}, are not the other domains'"
-            )
+            outputs = listed(list(names.values()))
+            reason = f"its outputs, {outputs}, are not the other domains'"
             remedy = "give all sources the same outputs, or use scenario='task'"
             problems.append(Problem(info.name, reason, remedy))
     raise_any(problems)
@@ -228,13 +221,10 @@ def _shape(dataset: StreamDataset, options: Options) -> tuple[int, ...]:
 
 
 def _renderer(
-    pixels: Any,
-    experience: _Experience,
-    preprocessing: dict[str, Any],
-    options: Options,
+    pixels: Any, experience: _Experience, rules: dict[str, Any], options: Options
 ) -> Renderer:
     form, variant = options.form, experience.variant
-    mean, std = np.array(preprocessing["mean"]), np.array(preprocessing["std"])
+    mean, std = np.array(rules["mean"]), np.array(rules["std"])
     stretched = form.stretches(pixels.aspects) & (not options.transforms)
     permutation, angle = None, 0.0
     if variant == "permuted":

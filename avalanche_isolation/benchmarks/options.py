@@ -34,6 +34,13 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "cache": (True, False, None),
     "augment": (False, True, "flip"),
 }
+_RANGES = {
+    "seed": (0, MAX_SEED),
+    "train_limit": (1, math.inf),
+    "test_limit": (1, math.inf),
+    "first_label": (0, _MAX_CLASSES),
+    "max_length": (1, MOST_TOKENS),
+}
 
 
 @dataclass(frozen=True)
@@ -121,9 +128,8 @@ class Options:
         own, masks = self.backbone, self.goal.per_pixel
         if "image_size" in self.earlier.preprocessing:
             return replace(stored_format(self.earlier.preprocessing), masks=masks)
-        height, width = _sides(
-            self.image_size or (own and own.image_size) or _IMAGE_SIZE
-        )
+        asked = self.image_size or (own and own.image_size) or _IMAGE_SIZE
+        height, width = _sides(asked)
         size = int(height), int(width)
         form = Format(size, int(self.channels or 3), masks, max_aspect=MAX_ASPECT)
         if not own:
@@ -172,28 +178,21 @@ class Options:
 
     def ordered(self, experiences: list[Any]) -> list[Any]:
         """Put the experiences in the order asked for."""
-        if isinstance(self.order, str):
-            return experiences[::-1]
-        return (
-            experiences if self.order is None else [experiences[i] for i in self.order]
-        )
+        if isinstance(self.order, str | None):
+            return experiences[::-1] if self.order else experiences
+        return [experiences[position] for position in self.order]
 
     def problems(self) -> Iterator[Problem]:
         """Yield what is wrong, as far as it can be told without the sources."""
         for name, choices in _CHOICES.items():
             yield from check_choice(name, getattr(self, name), choices)
-        if self.image_size is not None:
-            sides = _sides(self.image_size)
-            yield from _first(
-                check_count("image_size", s, 1, MAX_IMAGE_SIZE) for s in sides
-            )
-        yield from check_count("seed", self.seed, 0, MAX_SEED)
-        for name in ("train_limit", "test_limit"):
-            if getattr(self, name) is not None:
-                yield from check_count(name, getattr(self, name))
+        if (size := self.image_size) is not None:
+            yield from _check_counts("image_size", _sides(size), MAX_IMAGE_SIZE)
+        for name, bounds in _RANGES.items():
+            if (value := getattr(self, name)) is not getattr(Options, name):
+                yield from check_count(name, value, *bounds)
         yield from check_number("validation", self.validation, "[0, 1)")
         yield from check_number("test_fraction", self.test_fraction, "(0, 1)")
-        yield from check_count("first_label", self.first_label, 0, _MAX_CLASSES)
         if self.first_label != 0 and self.scenario in ("domain", "class"):
             reason = f"the {self.scenario} scenario labels every task 0"
             yield Problem("first_label", reason, "leave it out, or use scenario='task'")
@@ -207,14 +206,11 @@ class Options:
         """Check the options of images and of texts, and that they are not mixed."""
         text = self.modality == "text"
         for name in _FOR_IMAGES if text else _FOR_TEXT:
-            if getattr(self, name) == getattr(Options, name):
-                continue
-            if text:
+            given = getattr(self, name) != getattr(Options, name)
+            if given and text:
                 yield Problem(name, "is for images, not for text", "leave it out")
-            else:
+            elif given:
                 yield Problem(name, "is for text", "leave it out, or pass a tokenizer")
-        if text and self.max_length is not None:
-            yield from check_count("max_length", self.max_length, 1, MOST_TOKENS)
         named = isinstance(self.tokenizer, str | os.PathLike)
         if text and not (named or callable(self.tokenizer)):
             remedy = "give a tokenizer, a function, or a model's name or folder"
@@ -222,9 +218,8 @@ class Options:
         if self.backbone and self.backbone.modality == "image":
             name, channels = self.backbone.name, len(self.backbone.mean)
             if text:
-                yield Problem(
-                    "tokenizer", f"{name} is a model for images", "leave it out"
-                )
+                reason = f"{name} is a model for images"
+                yield Problem("tokenizer", reason, "leave it out")
             if self.channels not in (None, channels):
                 yield Problem("channels", f"{name} takes {channels}", "leave it out")
         for name in self.transforms:
@@ -253,14 +248,10 @@ class Options:
                 remedy = "give a column's name, or a name or None for each source"
                 yield Problem(name, f"{getattr(self, name)!r} names no columns", remedy)
         if not all(subset is None or _is_subset(subset) for subset in each("classes")):
-            remedy = (
-                "give a list of class names, or such a list or None for each source"
-            )
+            remedy = "give a list of class names, or a list or None for each source"
             yield Problem("classes", f"{self.classes!r} names no subset", remedy)
         splits = each("splits")
-        if wrong := _first(
-            check_count("splits", n, 1, MAX_EXPERIENCES) for n in splits
-        ):
+        if wrong := _check_counts("splits", splits, MAX_EXPERIENCES):
             yield from wrong
             return
         if not self.goal.has_classes:
@@ -273,9 +264,9 @@ class Options:
             yield Problem("order", reason, remedy)
 
 
-def _first(checks: Iterator[list[Problem]]) -> list[Problem]:
-    """The problems of the first check that fails."""
-    return next(filter(None, checks), [])
+def _check_counts(name: str, values: Sequence[Any], most: int) -> list[Problem]:
+    """Check several values of one option, and report the first that is wrong."""
+    return next(filter(None, (check_count(name, n, 1, most) for n in values)), [])
 
 
 def _sides(size: Any) -> tuple[Any, Any]:

@@ -50,16 +50,21 @@ def select(options: Options, problems: Sequence[Problem]) -> list[Selection]:
     # Nothing is fetched for a request that is bound to fail.
     if options.download or any(p.place in _NEEDED_TO_OPEN for p in problems):
         raise_any(problems)
+    learned = list(options.earlier.names.values())
     columns = map(options.for_each_source, ("text_column", "label_column"))
-    requests = enumerate(zip(options.sources, options.subsets, *columns, strict=False))
-    sources = _each(_open, ((options, i, *asked) for i, asked in requests), problems)
+    readings = [
+        Reading(options.modality, text, label, learned, bool(subset))
+        for subset, text, label in zip(options.subsets, *columns, strict=False)
+    ]
+    how = options.goal, user_path(options.data_root or "data"), options.download
+    pairs = enumerate(zip(options.sources, readings, strict=False))
+    sources = _each(open_source, [(*pair, *how, i) for i, pair in pairs], problems)
     sources = list(_respelled(sources, options))
     raise_any(_class_problems(sources, [s.classes for s in sources], options))
     requested = zip(sources, options.subsets, strict=True)
     selections = _each(_select, ((*pair, options) for pair in requested))
-    raise_any(
-        _class_problems(sources, [[*s.names.values()] for s in selections], options)
-    )
+    found = [list(selection.names.values()) for selection in selections]
+    raise_any(_class_problems(sources, found, options))
     return selections
 
 
@@ -75,15 +80,6 @@ def _each(
             problems += error.problems
     raise_any(problems)
     return results
-
-
-def _open(
-    options: Options, position: int, source: Any, wanted: Any, *columns: Any
-) -> Source:
-    learned = list(options.earlier.names.values())
-    reading = Reading(options.modality, columns[0], columns[1], learned, bool(wanted))
-    root = user_path(options.data_root or "data")
-    return open_source(source, reading, options.goal, root, options.download, position)
 
 
 def _respelled(sources: Sequence[Source], options: Options) -> Iterator[Source]:
@@ -195,9 +191,8 @@ def _absences(
 ) -> Iterator[str]:
     for stream, (contents, rows, values) in portions.items():
         masks = (contents.inputs.masks[row] for row in rows)
-        present = targets.count_outputs(
-            options.goal, masks if options.goal.per_pixel else values
-        )
+        own = masks if options.goal.per_pixel else values
+        present = targets.count_outputs(options.goal, own)
         if absent := [name for label, name in names.items() if not present[label]]:
             yield f"no {stream} {options.modality} of {listed(absent)}"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +50,6 @@ class Reading:
     subset: bool = False
 
 
-@dataclass
-class _Samples:
-    """The rows of one table that have an input and a label, by their place."""
-
-    columns: tuple[str, str]
-    notes: list[str]
-    rows: dict[str, tuple[Any, str]] = field(default_factory=dict)
-    unreadable: dict[str, str] = field(default_factory=dict)
-
-
 def tables_of(path: Path) -> list[Path]:
     """The training table of a source and any test table; none for other sources."""
     if not os.path.isdir(path):
@@ -78,29 +68,30 @@ def read_tables(path: Path, reading: Reading) -> Source:
     name, files = path.resolve().name if path.is_dir() else path.stem, tables_of(path)
     unused = [table.name for table in tables_in(path) if table not in files]
     notes = [*counted_note(unused, "table(s) are not used")]
-    parts = [_samples(file, reading) for file in files]
-    counts = Counter(label for part in parts for _, label in part.rows.values())
+    parts, unreadable, columns = [], dict[str, str](), []
+    for file in files:
+        table = read_table(file, [reading.text_column, reading.label_column], MAX_HELD)
+        columns.append(_columns(table, reading, notes))
+        parts.append(_samples(table, columns[-1], reading.modality, unreadable))
+    counts = Counter(label for part in parts for _, label in part.values())
     known = {*map(labels.as_whole_number, counts if reading.subset else reading.known)}
     new = {label for label in counts if labels.as_whole_number(label) not in known}
     marks = labels.missing_marks(counts) & new
     names = labels.spellings(label for label in counts if label not in marks)
     if new - marks:
         kept = {label: counts[label] for label in names}
-        labels.check_classes(str(path), parts[0].columns[1], kept)
+        labels.check_classes(str(path), columns[0][1], kept)
 
-    splits, unreadable = [], dict[str, str]()
+    splits = []
     for part in parts:
-        samples = []
-        for place, (value, label) in part.rows.items():
-            if label in marks:
-                why = f"is marked as not labelled by {label!r} (rename such a class)"
-                part.unreadable[place] = why
-            else:
-                samples.append((value, names[label]))
+        samples = [(x, names[label]) for x, label in part.values() if label in names]
         texts = Split(samples.copy, len(samples))
         splits.append(texts if reading.modality == "text" else file_split(samples))
-        unreadable |= part.unreadable
-        notes += part.notes
+        unreadable |= {
+            place: f"is marked as not labelled by {label!r} (rename such a class)"
+            for place, (_, label) in part.items()
+            if label in marks
+        }
     by_number = {labels.as_whole_number(name): name for name in names.values()}
     classes = tuple(by_number[number] for number in sorted_classes(by_number))
     return Source(
@@ -110,56 +101,55 @@ def read_tables(path: Path, reading: Reading) -> Source:
         str(path),
         notes=tuple(dict.fromkeys([*notes, *labels.alike_notes(classes)])),
         unreadable=unreadable,
-        columns=parts[0].columns,
+        columns=columns[0],
     )
 
 
-def _samples(file: Path, reading: Reading) -> _Samples:
-    modality = reading.modality
-    table = read_table(file, [reading.text_column, reading.label_column], MAX_HELD)
-    found = _Samples(*_columns(table, reading))
-    at_input, at_label = (place_of(table, name) for name in found.columns)
+def _samples(
+    table: Table, columns: tuple[str, str], modality: str, unreadable: dict[str, str]
+) -> dict[str, tuple[Any, str]]:
+    """Read each row's input and label, by its place. Others join ``unreadable``."""
+    file, samples, faults = str(table.path), dict[str, tuple[Any, str]](), {}
+    at_input, at_label = (place_of(table, name) for name in columns)
     if not table.first:
-        raise refusal(str(file), "has no row below its header", "save the table again")
-    for number, row in table.rows:
-        if not row:
-            continue
-        place, label = f"{file}, row {number}", row[at_label]
-        if isinstance(label, list):
+        raise refusal(file, "has no row below its header", "save the table again")
+    for place, row in ((f"{file}, row {n}", row) for n, row in table.rows if row):
+        if isinstance(label := row[at_label], list):
             if len(label) > 1:
-                raise labels.several_labels(str(file), found.columns[1], label)
+                raise labels.several_labels(file, columns[1], label)
             label = label[0] if label else None
         try:
             text, label = cell_text(row[at_input]), cell_text(label)
         except CellError as error:
-            found.unreadable[place] = f"holds {error}"
+            faults[place] = f"holds {error}"
             continue
         if text and label:
-            found.rows[place] = text, label
+            samples[place] = text, label
         else:
-            found.unreadable[place] = f"has no {'label' if text else modality}"
-    if not found.rows:
-        place, why = next(iter(found.unreadable.items()))
-        reason = f"{why}, nor is any row usable in the columns {listed(found.columns)}"
+            faults[place] = f"has no {'label' if text else modality}"
+    if not samples:
+        place, why = next(iter(faults.items()))
+        reason = f"{why}, nor is any row usable in the columns {listed(columns)}"
         raise refusal(place, reason, "correct them, or name others")
-    counts = Counter(label for _, label in found.rows.values())
-    for place, (text, label) in list(found.rows.items()):
+    counts = Counter(label for _, label in samples.values())
+    for place, (text, label) in list(samples.items()):
         if text.casefold() in _TOTALS and counts[label] == 1:
-            found.unreadable[place] = "looks like a spreadsheet's row of totals"
-            del found.rows[place]
+            faults[place] = "looks like a spreadsheet's row of totals"
+            del samples[place]
+    unreadable |= faults
     if modality == "image":
-        find = image_finder(table, found.columns[0])
-        found.rows = {place: (find(x), y) for place, (x, y) in found.rows.items()}
-        if not any(os.path.isfile(image) for image, _ in found.rows.values()):
-            example = str(next(iter(found.rows.values()))[0])
+        find = image_finder(table, columns[0])
+        samples = {place: (find(x), y) for place, (x, y) in samples.items()}
+        if not any(os.path.isfile(image) for image, _ in samples.values()):
+            example = str(next(iter(samples.values()))[0])
             reason = f"none of the images that it lists exists, such as {example!r}"
             remedy = "give paths from the table's folder, or put images/ beside it"
-            raise refusal(str(file), reason, remedy)
-    return found
+            raise refusal(file, reason, remedy)
+    return samples
 
 
-def _columns(table: Table, reading: Reading) -> tuple[tuple[str, str], list[str]]:
-    """Choose the columns of the inputs and of the labels, with a note on a guess."""
+def _columns(table: Table, reading: Reading, notes: list[str]) -> tuple[str, str]:
+    """Choose the columns of the inputs and of the labels, and note a guess."""
     place, given, modality = str(table.path), reading.text_column, reading.modality
     if modality == "image" and not (given := only_image_column(table)):
         reason = f"has no evident column of image files among {listed(table.columns)}"
@@ -184,13 +174,12 @@ def _columns(table: Table, reading: Reading) -> tuple[tuple[str, str], list[str]
         raise refusal(place, f"{reason} among {listed(table.columns)}", remedy)
     if modality == "text":
         _check_texts(table, inputs, guessed=given is None)
-    notes = []
     if others and None in (given, reading.label_column):
         notes.append(
             f"the {modality} is read from {inputs!r} and the label from {label!r}; "
             f"not used: {listed(others)}"
         )
-    return (inputs, label), notes
+    return inputs, label
 
 
 def _check_texts(table: Table, column: str, guessed: bool) -> None:

@@ -6,24 +6,20 @@ as plain text.
 Figures are at most 6.8 inches wide, with 8-point text. Accuracies are in percent.
 """
 
-from avalanche_isolation.evaluation.plots.accuracy import (
+from .accuracy import (
     plot_accuracy_curves,
     plot_accuracy_matrices,
     plot_routing,
     plot_timelines,
 )
-from avalanche_isolation.evaluation.plots.comparison import (
+from .comparison import (
     plot_accuracy_against_bytes,
     plot_differences,
     plot_sweep,
     plot_tasks_against_bytes,
 )
-from avalanche_isolation.evaluation.plots.decisions import plot_probes, plot_votes
-from avalanche_isolation.evaluation.plots.weights import (
-    plot_capacity,
-    plot_keep_ratios,
-    plot_ownership,
-)
+from .decisions import plot_probes, plot_votes
+from .weights import plot_capacity, plot_keep_ratios, plot_ownership
 
 __all__ = [
     "plot_accuracy_against_bytes",

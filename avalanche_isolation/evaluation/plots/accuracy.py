@@ -14,6 +14,7 @@ from avalanche_isolation.evaluation.scores import Matrix
 from avalanche_isolation.evaluation.timeline import Timeline
 
 _FEW = 6  # With more lines in a panel, they cannot be told apart.
+_SHARED: dict[str, Any] = {"sharex": True, "sharey": True}
 
 
 @style.styled
@@ -37,8 +38,8 @@ def plot_accuracy_curves(
     tasks = style.task_names(names, count)
     by_task = len(arrays) <= _FEW and count <= _FEW
     titles = tasks if by_task else list(arrays)
-    shared = {"sharex": True, "sharey": True}
-    figure, grid = style.panels(len(titles), 1.7 if len(titles) < 5 else 1.15, **shared)
+    height = 1.7 if len(titles) < 5 else 1.15
+    figure, grid = style.panels(len(titles), height, **_SHARED)
     shades = style.colours(len(arrays) if by_task else count)
     for place, rows in enumerate(arrays.values()):
         trained = np.arange(1, len(rows) + 1) * count / len(rows)
@@ -51,7 +52,7 @@ def plot_accuracy_curves(
                 rows[known, task],
                 "-" if known[known.argmax() :].all() else ":",  # Dots span a gap.
                 color=shades[line],
-                marker=style.MARKERS[line % len(style.MARKERS)],
+                marker=style.marker(line),
                 markevery=None if sparse else [-1],
                 markersize=2.8,
                 clip_on=False,
@@ -66,7 +67,7 @@ def plot_accuracy_curves(
     figure.supxlabel("experiences trained")
     figure.supylabel(f"{metric} (%)")
     if by_task:
-        style.legend(figure, grid[0].lines, [style.short(name, 40) for name in arrays])
+        style.legend(figure, grid[0].lines, arrays)
     else:
         style.task_legend(figure, tasks)
     return figure
@@ -86,9 +87,8 @@ def plot_timelines(
     :param timelines: For each method, what ``AccuracyMatrix.timeline`` or a study gave.
     """
     count = max((len(r) for t in timelines.values() for r in t.accuracies), default=0)
-    shared: dict[str, Any] = {"sharex": True, "sharey": True}
     most = 1 if len(timelines) <= 2 else 2
-    figure, grid = style.panels(len(timelines), 1.5, most=most, extra=0.7, **shared)
+    figure, grid = style.panels(len(timelines), 1.5, most=most, extra=0.7, **_SHARED)
     for axes, (method, timeline) in zip(grid, timelines.items(), strict=True):
         columns = np.array(timeline.accuracies, float).T
         for column, shade in zip(columns, style.colours(count), strict=False):
@@ -118,7 +118,7 @@ def plot_accuracy_matrices(
         image = style.heat_map(axes, np.array(matrix, float), numbers=count <= 5)
         axes.set_title(style.short(method, 20, 2), size=7.5)
     if count > 5:
-        figure.colorbar(image, ax=grid, label=f"{metric} (%)", fraction=0.03, aspect=30)
+        style.colour_bar(figure, image, f"{metric} (%)")
     figure.supxlabel("tested on experience")
     figure.supylabel("after training experience")
     return figure

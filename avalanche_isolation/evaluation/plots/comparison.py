@@ -14,6 +14,11 @@ from avalanche_isolation.evaluation.plots import style
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,g}")
 
 
+def _plain_log_ticks(axes: Any, ticks: LogLocator) -> None:
+    axes.xaxis.set(major_locator=ticks, major_formatter=_PLAIN)
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
 def _mean_and_sd(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values)), float(np.std(values, ddof=len(values) > 1))
 
@@ -44,9 +49,7 @@ def _label_places(
 
 @style.styled
 def plot_accuracy_against_bytes(
-    points: Mapping[str, tuple[float, Sequence[float]]],
-    *,
-    metric: str = "accuracy",
+    points: Mapping[str, tuple[float, Sequence[float]]], *, metric: str = "accuracy"
 ) -> Figure:
     """Draw mean accuracy, with its standard deviation, against stored size.
 
@@ -64,14 +67,13 @@ def plot_accuracy_against_bytes(
     axes.set(xscale="log", xlim=(left, left * np.exp(span)))
     shades = style.colours(7)
     for index, (size, mean, sd) in enumerate(zip(sizes, means, sds, strict=True)):
-        marker = style.MARKERS[index % len(style.MARKERS)]
-        shade = shades[index % len(shades)]
+        marker, shade = style.marker(index), shades[index % len(shades)]
         *_, bars = axes.errorbar(size, mean, sd, fmt=marker, c=shade, ms=4.5, lw=0.7)
         bars[0].set(alpha=0.5, zorder=1)
     low, high = axes.get_ylim()
     shares = np.log(np.array(sizes) / left) / span, (means - low) / (high - low)
     for index, place in _label_places(*shares, widths, 0.135 / height).items():
-        shade = shades[index % len(shades)]
+        line = {"arrowstyle": "-", "color": shades[index % len(shades)], "lw": 0.4}
         axes.annotate(
             names[index],
             (sizes[index], means[index]),
@@ -79,17 +81,10 @@ def plot_accuracy_against_bytes(
             textcoords="axes fraction",
             size=7,
             va="center",
-            arrowprops={
-                "arrowstyle": "-",
-                "color": shade,
-                "lw": 0.4,
-                "relpos": (0, 0.5),
-            },
+            arrowprops=line | {"relpos": (0, 0.5)},
         )
     steps = (1, 2, 5) if max(sizes) > 8 * min(sizes) else (1, 1.5, 2, 3, 4, 5, 7)
-    axes.xaxis.set_major_locator(LogLocator(subs=steps))
-    axes.xaxis.set_major_formatter(_PLAIN)
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    _plain_log_ticks(axes, LogLocator(subs=steps))
     axes.set(xlabel="stored size (kB, log scale)", ylabel=f"average {metric} (%)")
     return figure
 
@@ -113,20 +108,18 @@ def plot_tasks_against_bytes(
     for task, title in enumerate(style.task_names(names, count)):
         axes = grid[task]
         for index, (sizes, scores) in enumerate(points.values()):
-            marker = style.MARKERS[index % len(style.MARKERS)]
+            marker = style.marker(index)
             axes.plot(sizes[task] / 1e3, scores[task], marker, c=shades[index], ms=4.5)
         axes.set(title=style.short(title, 24, 2), xscale="log")
         axes.margins(0.12)
-        axes.xaxis.set_major_locator(LogLocator(numticks=4))
-        axes.xaxis.set_major_formatter(_PLAIN)
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        _plain_log_ticks(axes, LogLocator(numticks=4))
         axes.grid(axis="y")
     low, high = grid[0].get_xlim()
     if high < 10 * low:  # Otherwise no power of ten might be in sight.
         grid[0].set_xlim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
     figure.supxlabel("the task's own size (kB, log scale)")
     figure.supylabel(f"{metric} (%)")
-    style.legend(figure, grid[0].lines, [style.short(name, 40) for name in points])
+    style.legend(figure, grid[0].lines, points)
     return figure
 
 
@@ -159,7 +152,7 @@ def plot_differences(
     axes.set_ylim(-0.7, len(ranked) - 0.3)
     axes.set_xlabel(f"{metric} minus that of {style.short(reference, 44)} (points)")
     axes.grid(axis="x")
-    style.legend(figure, list(key.values()), list(key))
+    style.legend(figure, list(key.values()), key)
     return figure
 
 

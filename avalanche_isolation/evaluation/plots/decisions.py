@@ -60,8 +60,7 @@ def plot_probes(
     grid[1, 0].set_ylabel("reward")
     figure.align_ylabels()
     figure.supxlabel("pruning rate")
-    ticks = MaxNLocator(5, integer=True)
-    figure.colorbar(dots, ax=grid, label="probe", ticks=ticks, fraction=0.03, aspect=30)
+    style.colour_bar(figure, dots, "probe", ticks=MaxNLocator(5, integer=True))
     lines = [Line2D([], [], **chosen), Line2D([], [], **base)]
     style.legend(figure, lines, ["chosen rate", "before pruning"])
     return figure

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import matplotlib as mpl
@@ -23,7 +23,7 @@ WIDTH = 6.8  # In inches.
 FREE = "#e8e8e8"
 BASE = "#a6a6a6"
 INK = "#222222"
-MARKERS = "osD^vP<>"
+_MARKERS = "osD^vP<>"
 # Okabe and Ito's palette, which survives colour blindness.
 _PALETTE = [
     *("#0072b2", "#e69f00", "#009e73", "#cc79a7"),
@@ -99,6 +99,18 @@ def colours(count: int) -> list[Any]:
     return list(mpl.colormaps["viridis"](np.linspace(0, 0.92, count)))
 
 
+def marker(index: int) -> str:
+    """The shape that tells a line apart where colours cannot."""
+    return _MARKERS[index % len(_MARKERS)]
+
+
+def colour_bar(figure: Figure, scale: Any, label: str, **options: Any) -> None:
+    """Explain a scale of colours, beside all the panels."""
+    figure.colorbar(
+        scale, ax=figure.axes, label=label, fraction=0.03, aspect=30, **options
+    )
+
+
 def short(name: str, width: int = 24, lines: int = 1) -> str:
     """Fold a name, and cut what does not fit."""
     folded = textwrap.wrap(readable(name), width) or [""]
@@ -114,22 +126,16 @@ def task_names(names: Sequence[str] | None, count: int) -> list[str]:
     return [f"{index}: {short(names[index])}" for index in range(count)]
 
 
-def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def legend(figure: Figure, handles: Sequence[Any], names: Iterable[str]) -> None:
     """Put one legend above all the panels, in as few rows as fit."""
+    labels = [short(name, 40) for name in names]
     longest = max(map(len, labels))  # Below are the inches of a sample, and a letter.
     fit = max(int(figure.get_figwidth() / (0.4 + 0.058 * longest)), 1)
     if sum(0.4 + 0.06 * len(label) for label in labels) < figure.get_figwidth():
         fit = len(labels)
     columns = math.ceil(len(labels) / math.ceil(len(labels) / fit))
-    figure.legend(
-        handles,
-        labels,
-        loc="outside upper center",
-        ncols=columns,
-        handlelength=1.4,
-        columnspacing=1.2,
-        handletextpad=0.5,
-    )
+    gaps: Any = {"handlelength": 1.4, "columnspacing": 1.2, "handletextpad": 0.5}
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, **gaps)
 
 
 def task_legend(
@@ -143,17 +149,9 @@ def task_legend(
     entries = list(zip(shades, names, strict=True))
     if len(names) > len(_PALETTE):
         entries = []
-        scale = ScalarMappable(
-            Normalize(-0.5, len(names) - 0.5), ListedColormap(shades)
-        )
-        figure.colorbar(
-            scale,
-            ax=figure.axes,
-            label="experience",
-            ticks=MaxNLocator(integer=True),
-            fraction=0.03,
-            aspect=30,
-        )
+        ends = Normalize(-0.5, len(names) - 0.5)
+        scale = ScalarMappable(ends, ListedColormap(shades))
+        colour_bar(figure, scale, "experience", ticks=MaxNLocator(integer=True))
     words = {FREE: "free", BASE: "frozen base"}
     if entries := entries + [(shade, words[shade]) for shade in unowned]:
         patches = [Patch(color=shade) for shade, _ in entries]

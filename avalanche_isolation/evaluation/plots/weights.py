@@ -77,7 +77,7 @@ def plot_keep_ratios(records: Sequence[Any]) -> Figure:
         axes.vlines(edges[1:-1] + 0.5, *extent[2:], color="white", lw=1)
         axes.set_aspect("auto")
         axes.set_yticks(range(len(layers)), layers)
-        figure.colorbar(image, label="weights seen (%)", fraction=0.03, aspect=30)
+        style.colour_bar(figure, image, "weights seen (%)")
     axes.set(xlim=(0.5, len(epochs) + 0.5), xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True))
     every = 1 + len(records) // 25
@@ -96,7 +96,7 @@ def _draw_layers(axes: Axes, start: int, shares: np.ndarray, marked: bool) -> No
             np.arange(shares.shape[1]) + start + 1,
             shares[place],
             color=shade,
-            marker=style.MARKERS[place],
+            marker=style.marker(place),
             ms=marked * (5 - 3 * place / len(shares)),
             lw=1.8 - place / len(shares),
             clip_on=False,
