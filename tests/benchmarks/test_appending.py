@@ -13,7 +13,7 @@ from avalanche_isolation.benchmarks import (
 )
 from avalanche_isolation.models import MLP
 from tests.benchmarks.helpers import class_folders, named_colours, tensors
-from tests.benchmarks.test_text import ROWS, by_words, write
+from tests.benchmarks.test_tokens import ROWS, by_words, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

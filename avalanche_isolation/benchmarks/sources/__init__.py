@@ -50,7 +50,7 @@ own transforms may run only once, so leave out ``Normalize``, and use ``augment`
 column of measurements or of several labels in a cell. Unreadable or missing images,
 images past the limit, and rows without an input or a label are all named in one error,
 unless you give ``skip_unreadable=True``. ``N/A``, ``NaN``, ``null`` and ``?`` mark a
-missing label, and ``None`` is a class.
+missing label, as does ``inf`` among numbers. ``None`` is a class.
 
 **The cache** holds each source as a memory-mapped file, with a byte for each value of
 an input. All limits, seeds and splits share it, so the first run decodes the whole

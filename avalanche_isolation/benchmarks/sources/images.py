@@ -142,7 +142,7 @@ def _is_encoded(image: Any) -> bool:
 def _orientation(image: Image.Image) -> int:
     """The EXIF orientation: 1 is upright, and from 5 to 8 the sides are swapped."""
     found = image.getexif().get(ExifTags.Base.Orientation)
-    return found if found in range(1, 9) else 1
+    return found if isinstance(found, int) and 1 <= found <= 8 else 1
 
 
 def _turned(image: Any) -> Any:
