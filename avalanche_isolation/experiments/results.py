@@ -170,6 +170,11 @@ class Group(BaseModel):
     tuning: list[dict[str, Any]] = []
     chosen: dict[str, Any] = {}
 
+    @property
+    def title(self) -> str:
+        """The three labels, as messages give them."""
+        return f"{self.stream} / {self.model} / {self.method}"
+
 
 class Study(VersionedFile):
     """One protocol's cells."""

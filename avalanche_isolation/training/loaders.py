@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader
 
 from avalanche_isolation._errors import Problem
 from avalanche_isolation.benchmarks.loading import batch_loader
@@ -39,22 +38,6 @@ def argument_problems(given: Mapping[str, Any]) -> list[Problem]:
     remedy = "set the strategy's train_mb_size and eval_mb_size"
     problem = Problem("batch_size", "it would be ignored", remedy)
     return [problem] if "batch_size" in given else []
-
-
-def make_loader(dataset: Any, size: int, options: Mapping[str, Any]) -> Any:
-    """Slice whole batches if ``dataset`` allows it, and else use a ``DataLoader``."""
-    options = {"shuffle": False, **options}
-    sliced = batch_loader(dataset, batch_size=size, **options)
-    if sliced is not None:
-        return sliced
-    options = {"batch_size": size, "collate_fn": dataset.collate_fn, **options}
-    if not options.get("num_workers"):
-        options.pop("persistent_workers", None)
-    if options.keys() & SAMPLING:
-        options["shuffle"] = False
-    if "batch_sampler" in options:
-        options |= {"batch_size": 1, "drop_last": False}
-    return DataLoader(dataset, **options)
 
 
 @dataclass(frozen=True)
@@ -105,12 +88,6 @@ class Shard:
     size: int
     options: dict[str, Any]
 
-    def _loader(self, order: torch.Tensor) -> Any:
-        count, total = self.ranks.count, len(order)
-        places = torch.arange(distributed.get_rank(), total + -total % count, count)
-        part = self.dataset.subset(order[places % total].tolist())
-        return make_loader(part, self.size, {**self.options, "shuffle": False})
-
     def __len__(self) -> int:
         samples = -(-len(self.dataset) // self.ranks.count)
         if self.options.get("drop_last"):
@@ -118,6 +95,8 @@ class Shard:
         return -(-samples // self.size)
 
     def __iter__(self) -> Iterator[Any]:
-        shuffle = self.options["shuffle"]
-        order = (torch.randperm if shuffle else torch.arange)(len(self.dataset))
-        return iter(self._loader(self.ranks.agreed(order)))
+        options, count, total = dict(self.options), self.ranks.count, len(self.dataset)
+        order = (torch.randperm if options.pop("shuffle") else torch.arange)(total)
+        places = torch.arange(distributed.get_rank(), total + -total % count, count)
+        part = self.dataset.subset(self.ranks.agreed(order)[places % total].tolist())
+        return iter(batch_loader(part, batch_size=self.size, **options))

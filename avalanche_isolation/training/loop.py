@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avalanche_isolation._errors import Problem, check_count, raise_any
-from avalanche_isolation.benchmarks.loading import can_slice
+from avalanche_isolation.benchmarks.loading import batch_loader, can_slice
 from avalanche_isolation.engine.step import (
     PRECISIONS,
     StepOptions,
@@ -216,7 +216,7 @@ class BaseLoop(SupervisedTemplate):
         balanced = labelled and not options.keys() & loaders.IGNORED_BY_AVALANCHE
         if balanced and not can_slice(self.adapted_dataset):
             return None
-        return loaders.make_loader(self.adapted_dataset, size, options)
+        return batch_loader(self.adapted_dataset, batch_size=size, **options)
 
     def make_train_dataloader(self, **kwargs: Any) -> None:
         options = {"shuffle": True, **loaders.loader_options(kwargs)}

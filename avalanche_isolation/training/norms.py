@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,10 +12,9 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from avalanche_isolation.engine.trainer import CALIBRATION_BATCHES
 from avalanche_isolation.subnets.modules import averaging, running_norms
 from avalanche_isolation.subnets.randomness import seeded
-
-_BATCHES = 16  # As many as an isolated task's norms are measured on.
 
 
 class NormCalibrationPlugin(SupervisedPlugin):
@@ -44,24 +42,8 @@ class NormCalibrationPlugin(SupervisedPlugin):
                     count += 1
                     with averaging(norms, count):
                         strategy.forward()
-                if count == _BATCHES:
+                if count == CALIBRATION_BATCHES:
                     break
-
-
-class RecentNormsPlugin(NormCalibrationPlugin):
-    """For online streams: measures on the newest batches whenever ``train`` returns."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._recent: deque[Any] = deque(maxlen=_BATCHES)
-
-    def after_training_iteration(
-        self, strategy: SupervisedTemplate, **kwargs: object
-    ) -> None:
-        self._recent.append(strategy.mbatch)
-
-    def after_training(self, strategy: SupervisedTemplate, **kwargs: object) -> None:
-        self._measure(strategy, self._recent)
 
 
 class SingleSamplePlugin(SupervisedPlugin):

@@ -22,6 +22,11 @@ from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training.stock.experiences import Samples, labels_of
 
 _SAMPLES = 128  # Of each task, whose outputs are compared.
+# Momentum and weight decay move a weight even where its gradient is zero.
+_ADAMW: dict[str, Any] = {"lr": 5e-3, "weight_decay": 0.1}
+_ROUNDING = 1e-3  # Kernels sum in another order for another batch size.
+# The default stream: enough to learn each task in a second.
+_DIGITS: dict[str, Any] = {"image_size": 8, "train_limit": 256, "test_limit": 32}
 
 
 class _Stop(BaseException):
@@ -65,8 +70,7 @@ class _Runs:
     def build(self, **options: Any) -> Any:
         torch.manual_seed(0)
         net = self.network()
-        # Momentum and weight decay move a weight even where its gradient is zero.
-        optimizer = torch.optim.AdamW(net.parameters(), lr=5e-3, weight_decay=0.1)
+        optimizer = torch.optim.AdamW(net.parameters(), **_ADAMW)
         options |= {"evaluator": None, "plugins": [self.interrupt]}
         return self.method(model=net, optimizer=optimizer, **options)
 
@@ -97,7 +101,7 @@ class _Runs:
             learned = not at_chance(model.objective, [(output, y)])
             _require(learned, f"Each task must be learned: task {index} is at chance")
             alone = self.output(model, index, slice(1))
-            close = torch.allclose(alone, output[:1], rtol=1e-3, atol=1e-3)
+            close = torch.allclose(alone, output[:1], rtol=_ROUNDING, atol=_ROUNDING)
             _require(close, "A prediction must not depend on its batch")
 
     def check_repeating(self, path: Path) -> None:
@@ -173,9 +177,7 @@ def check_strategy(
     :raises AssertionError: With the first promise that is broken.
     """
     if benchmark is None:
-        benchmark = named_benchmark(
-            "digits", image_size=8, train_limit=256, test_limit=32
-        )
+        benchmark = named_benchmark("digits", **_DIGITS)
     with (
         seeded("check"),
         tempfile.TemporaryDirectory() as folder,

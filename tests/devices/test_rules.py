@@ -9,6 +9,7 @@ from avalanche.training import Naive
 from torch import nn
 
 from avalanche_isolation import GRAPAPlus, IsolatedModel
+from avalanche_isolation.benchmarks import named_benchmark
 from avalanche_isolation.engine.ranks import GroupRanks
 from avalanche_isolation.routing import base as routing
 from avalanche_isolation.subnets import batches, randomness
@@ -78,7 +79,9 @@ def test_pruning_off_the_cpu_needs_no_kthvalue_and_reads_no_values():
 @pytest.mark.parametrize(("device", "pins"), [(CUDA, True), (MPS, False)])
 def test_batches_for_cuda_are_pinned(device, pins):
     strategy = h.make(GRAPAPlus, h.mlp(6))
-    strategy.device, strategy.experience = device, stream().train_stream[0]
+    experience = named_benchmark("digits", train_limit=16).train_stream[0]
+    strategy.device, strategy.experience = device, experience
+    strategy.adapted_dataset = experience.dataset
     with mock.patch.object(loop, "batch_loader") as loader:
         strategy.make_train_dataloader()
     assert loader.call_args.kwargs["pin_memory"] is pins

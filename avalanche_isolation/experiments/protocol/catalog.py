@@ -23,7 +23,7 @@ class Entry:
     """
 
     target: str
-    description: str
+    description: str = ""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     policy: tuple[str, str] | None = None
 

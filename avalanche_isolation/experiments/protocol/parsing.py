@@ -9,11 +9,11 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from avalanche_isolation._errors import Problem, raise_any, refusal, suggest
 from avalanche_isolation._files import user_path
@@ -31,6 +31,7 @@ else:
     import tomli as tomllib
 
 MOST_RUNS = 100_000  # Far more than can be trained, and still quick to list.
+_KNOWN = {"streams": [*STREAMS], "models": [*MODELS], "methods": [*METHODS]}
 _Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
@@ -44,9 +45,16 @@ class _Entry(BaseModel):
     sweep: _Grid = {}
     tune: _Grid = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
 
 class _Document(BaseModel):
-    model_config = ConfigDict(extra="allow", strict=True)
+    """Any other key is a setting."""
+
+    model_config = ConfigDict(strict=True)
 
     version: int = Field(1, ge=1, le=1)
     title: str | None = None
@@ -57,29 +65,22 @@ class _Document(BaseModel):
     models: list[_Entry] = Field([_Entry(name="cnn8")], min_length=1)
     methods: list[_Entry] = Field(min_length=1)
 
-    @field_validator("streams", "models", "methods", mode="before")
-    @classmethod
-    def _names_are_entries(cls, value: Any) -> Any:
-        if not isinstance(value, list):
-            return value
-        return [{"name": item} if isinstance(item, str) else item for item in value]
 
-
-@dataclass(frozen=True)
 class Variant:
     """One stream, model or method of a study, at one point of its sweep.
 
-    :param values: Its settings and options, mixed as the protocol has them.
-    :param family: The label without the sweep's point.
-    :param candidates: The values among which validation accuracy chooses.
+    :ivar values: Its settings and options, mixed as the protocol has them.
+    :ivar family: The label without the sweep's point.
+    :ivar candidates: The values among which validation accuracy chooses. If nothing is
+        tuned, there is one empty candidate.
     """
 
-    name: str
-    label: str
-    family: str
-    values: dict[str, Any]
-    point: dict[str, Any] = field(default_factory=dict)
-    candidates: tuple[dict[str, Any], ...] = ()
+    def __init__(self, entry: _Entry, point: dict[str, Any]):
+        self.name, self.point = entry.name, point
+        self.family = entry.label or entry.name
+        self.label = self.family + (f" ({describe_point(point)})" if point else "")
+        self.values = {**(entry.model_extra or {}), **point}
+        self.candidates = _points(entry.tune)
 
 
 @dataclass(frozen=True)
@@ -165,21 +166,17 @@ def parse_protocol(
     except (TypeError, ValueError):
         reason = "it holds a date, an infinity or a NaN"
         raise_any(problems, [Problem(name, reason, "give numbers or quoted text")])
-    kinds = {
-        "streams": document.streams,
-        "models": document.models,
-        "methods": document.methods,
-    }
-    runs = len(document.seeds) * math.prod(
-        sum(_size(entry.sweep) * _size(entry.tune) for entry in entries)
-        for entries in kinds.values()
-    )
+    kinds: dict[str, list[_Entry]] = {kind: getattr(document, kind) for kind in _KNOWN}
+    runs = len(document.seeds)
+    for entries in kinds.values():
+        grids = ([*entry.sweep.values(), *entry.tune.values()] for entry in entries)
+        runs *= sum(math.prod(map(len, grid)) for grid in grids)
     if runs > MOST_RUNS:
         reason = f"it has up to {runs:,} runs, and the limit is {MOST_RUNS:,}"
         raise refusal(name, reason, "shorten its sweeps or split it")
     variants = {}
     for kind, entries in kinds.items():
-        variants[kind] = [variant for entry in entries for variant in _expand(entry)]
+        variants[kind] = [Variant(e, at) for e in entries for at in _points(e.sweep)]
         problems += _check_variants(kind, variants[kind], folder)
     labels = [variant.label for variant in variants["methods"]]
     if document.reference not in (None, *labels):
@@ -211,39 +208,19 @@ def describe_point(point: Mapping[str, Any]) -> str:
     )
 
 
-def _size(grid: _Grid) -> int:
-    return math.prod(len(values) for values in grid.values())
-
-
 def _points(grid: _Grid) -> list[dict[str, Any]]:
     product = itertools.product(*grid.values())
     return [dict(zip(grid, values, strict=True)) for values in product]
 
 
-def _expand(entry: _Entry) -> list[Variant]:
-    family = entry.label or entry.name
-    return [
-        Variant(
-            name=entry.name,
-            label=f"{family} ({describe_point(point)})" if point else family,
-            family=family,
-            values={**(entry.model_extra or {}), **point},
-            point=point,
-            candidates=tuple(_points(entry.tune)) if entry.tune else (),
-        )
-        for point in _points(entry.sweep)
-    ]
-
-
 def _check_variants(kind: str, variants: list[Variant], folder: Path) -> list[Problem]:
-    known = {"streams": [*STREAMS], "models": [*MODELS], "methods": [*METHODS]}[kind]
     problems = [
         Problem(f"{kind}: {label}", "the label is repeated", "give each its own label")
         for label, count in Counter(variant.label for variant in variants).items()
         if count > 1
     ]
     for variant in variants:
-        place, name = f"{kind}: {variant.family}", variant.name
+        place, name, known = f"{kind}: {variant.family}", variant.name, _KNOWN[kind]
         own = "sources" in variant.values if kind == "streams" else ":" in name
         own = own or (kind == "models" and bool(pretrained_source(name, folder)))
         if not own and name not in known:
@@ -251,7 +228,7 @@ def _check_variants(kind: str, variants: list[Variant], folder: Path) -> list[Pr
             if kind == "models" and remedy.startswith("use"):
                 remedy += ", a model's folder, or a published name as OWNER/NAME"
             problems.append(Problem(place, reason, remedy))
-        if variant.candidates and kind != "methods":
+        if variant.candidates[0] and kind != "methods":
             remedy = "move it to a method, or use sweep"
             problems.append(Problem(place, "only a method can have tune", remedy))
         for values in (variant.values, *variant.candidates):
@@ -259,7 +236,7 @@ def _check_variants(kind: str, variants: list[Variant], folder: Path) -> list[Pr
             if not isinstance(values.get("model_options", {}), dict):
                 remedy = "write a table, such as {width = 4}"
                 problems.append(Problem(place, "model_options is no table", remedy))
-        for key in variant.candidates[0] if variant.candidates else ():
+        for key in variant.candidates[0]:
             if key in variant.values:
                 reason = f"{key} is both set and tuned"
                 problems.append(Problem(place, reason, "keep one of the two"))

@@ -12,20 +12,15 @@ import matplotlib as mpl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from avalanche_isolation._files import atomic_path, write_text
-from avalanche_isolation.experiments.protocol.cells import Settings, slug
-from avalanche_isolation.experiments.protocol.parsing import describe_point
-from avalanche_isolation.experiments.reporting import (
-    figures,
-    latex,
-    spreadsheets,
-    tables,
-)
+from avalanche_isolation.experiments.protocol.cells import slug
+from avalanche_isolation.experiments.reporting import figures, spreadsheets, tables
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
     Summary,
     paired_differences,
     summarise,
 )
+from avalanche_isolation.experiments.reporting.table import Table, latex_document
 from avalanche_isolation.experiments.results import Run, Study
 
 # Vector text that publishers accept, and equal bytes for equal results.
@@ -51,7 +46,7 @@ def write_report(
     ]
     files = {
         "results.md": "\n".join(table.markdown() for table in page.tables),
-        "results.tex": latex.document_part(page.tables),
+        "results.tex": latex_document(page.tables),
         "summary.csv": spreadsheets.summary_csv(summaries),
         "differences.csv": spreadsheets.differences_csv(page.differences),
     }
@@ -68,7 +63,7 @@ def write_report(
         title=sections[0]["title"] if len(sections) == 1 else "Results",
         sections=sections,
         files={name: text for name, text in files.items() if text},
-        provenance=_provenance(runs),
+        provenance=tables.provenance_tables([run.result for run in runs]),
     )
     write_text(out / "report.html", html)
     return out / "report.html"
@@ -79,19 +74,15 @@ class _Page:
 
     def __init__(self, out: Path, name_studies: bool):
         self.out, self.name_studies = out, name_studies
-        self.tables: list[tables.Table] = []
+        self.tables: list[Table] = []
         self.differences: list[Difference] = []
         self._names: set[str] = set()
 
     def study(
         self, name: str, study: Study, summaries: list[Summary], reference: str | None
     ) -> dict[str, Any]:
-        finished = {(s.setting[1:], s.group.method): s.results for s in summaries}
-        missing = []
-        for group in study.groups:
-            done = finished.get(((group.stream, group.model), group.method), {})
-            if len(done) < len(group.cells) or not group.cells:
-                missing.append(f"{group.stream} / {group.model} / {group.method}")
+        done = {summary.group.title: len(summary.results) for summary in summaries}
+        missing = [g.title for g in study.groups if done.get(g.title) != len(g.cells)]
         preferred = [reference, study.reference, "independent"]
         across = tables.across_streams(summaries, self.name_studies)
         self.tables += across
@@ -133,7 +124,7 @@ class _Page:
             ),
             "methods": {label: pair for label, pair in methods.items() if pair[1]},
             "common": _common_settings(summaries),
-            "options": _options_table(summaries),
+            "options": tables.options_table(summaries),
             "warnings": dict.fromkeys(
                 f"{s.group.method}: {text}" for s in summaries for text in s.warnings
             ),
@@ -171,48 +162,3 @@ def _common_settings(summaries: Sequence[Summary]) -> dict[str, Any]:
         s.first.cell.settings.model_dump(exclude={"validation"}) for s in summaries
     ]
     return {k: v for k, v in every[0].items() if v and all(e[k] == v for e in every)}
-
-
-def _options_table(summaries: Sequence[Summary]) -> tables.Table:
-    """Tabulate what sets each method's cells apart, and how it was chosen."""
-    cells = [summary.first.cell for summary in summaries]
-    differing = {
-        key
-        for key in Settings.model_fields
-        if len({repr(getattr(cell.settings, key)) for cell in cells}) > 1
-    }
-    rows = []
-    for summary, cell in zip(summaries, cells, strict=True):
-        own = {**cell.method.options, **cell.settings.model_dump(include=differing)}
-        tried = "; ".join(
-            f"{describe_point(trial['values'])}: "
-            + ("failed" if trial["acc"] is None else f"{trial['acc']:.2f}")
-            for trial in summary.group.tuning
-        )
-        described = describe_point({**own, "model": cell.model.options}).strip(", ")
-        if described or tried or cell.method.name != summary.group.method:
-            rows.append([summary.group.method, cell.method.name, described, tried])
-    score = tables.score_name(summaries[0])
-    header = ["label", "method", "options", f"validation {score} (%) of each candidate"]
-    return tables.Table("Options", header, rows)
-
-
-def _provenance(runs: Sequence[Run]) -> list[tables.Table]:
-    results = [run.result for run in runs]
-    sources = dict.fromkeys(
-        (s["name"], s["file"] or "", s["sha256"][:16], *_counts(s))
-        for result in results
-        for s in result.sources
-    )
-    software = dict.fromkeys((*r.libraries.values(), r.device) for r in results)
-    header = ["source", "file", "SHA-256", "train", "validation", "test"]
-    return [
-        tables.Table("Data", header, list(map(list, sources))),
-        tables.Table(
-            "Software", [*results[0].libraries, "device"], list(map(list, software))
-        ),
-    ]
-
-
-def _counts(source: dict[str, Any]) -> list[str]:
-    return [f"{source[part]:,}" for part in ("train", "valid", "test")]

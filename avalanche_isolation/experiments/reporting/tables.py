@@ -1,18 +1,11 @@
-"""Tables of results, for a terminal and Markdown. Names stay text."""
+"""The tables that a study's results fill."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from rich.cells import cell_len
-from rich.text import Text
-
-from avalanche_isolation._files import readable
-from avalanche_isolation._text_table import one_line, text_table
-from avalanche_isolation.experiments.protocol.cells import slug
+from avalanche_isolation.experiments.protocol.cells import Settings, slug
 from avalanche_isolation.experiments.protocol.parsing import describe_point
 from avalanche_isolation.experiments.reporting.summary import (
     Difference,
@@ -20,6 +13,8 @@ from avalanche_isolation.experiments.reporting.summary import (
     Summary,
     spread,
 )
+from avalanche_isolation.experiments.reporting.table import Table
+from avalanche_isolation.experiments.results import Result
 
 # A measure's heading, the factor to that unit, its decimals, and whether ± is shown.
 _COLUMNS = {
@@ -40,60 +35,6 @@ _COLUMNS = {
 _TRANSFER = ("bwt", "fwt")  # Shown even where they are 0, which is a finding.
 _MOST_EXPERIENCES = 6  # A table with a column for each of more is too wide for a page.
 _ABBREVIATIONS = {"accuracy": "ACC"}
-_ASCII = str.maketrans(
-    {"\N{MINUS SIGN}": "-", "±": "+/-", "†": "*", "²": "2", "─": "-"}
-)
-
-
-@dataclass(frozen=True)
-class Table:
-    """Rows of text under a heading. The first column names the row.
-
-    :param label: A name for cross-references, of letters, digits, ``-`` and ``:``.
-    :param best: The row and column of each best score.
-    """
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
-    label: str = ""
-    best: tuple[tuple[int, int], ...] = ()
-
-    def markdown(self) -> str:
-        """Return a GitHub table."""
-
-        def text(value: str) -> str:
-            return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", one_line(value))
-
-        rule = ["---", *["---:"] * (len(self.header) - 1)]
-        head, *body = ([text(v) for v in row] for row in [self.header, *self.rows])
-        lines = "\n".join(f"| {' | '.join(row)} |" for row in [head, rule, *body])
-        parts = [f"**{text(self.title)}**", lines, text(self.note)]
-        return "\n\n".join(filter(None, parts)) + "\n"
-
-    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
-        """Draw it in parts if it is wider than the terminal, to fold no number."""
-
-        def text(value: str) -> str:
-            signs = _ASCII if options.ascii_only else {}
-            return readable(one_line(value).translate(signs), options.encoding)
-
-        def lines(columns: list[int]) -> list[str]:
-            rows = (
-                [text(row[i]) for i in columns] for row in [self.header, *self.rows]
-            )
-            head, *body = text_table(rows, right=range(1, len(columns)))
-            return [head, text("─") * cell_len(head), *body]
-
-        parts = [[0, 1]]
-        for column in range(2, len(self.header)):
-            if cell_len(lines([*parts[-1], column])[0]) > options.max_width:
-                parts.append([0])
-            parts[-1].append(column)
-        yield Text(f"\n{text(self.title)}", style="bold")
-        yield Text("\n\n".join("\n".join(lines(part)) for part in parts))
-        yield Text(text(self.note))
 
 
 def by_setting(summaries: Iterable[Summary]) -> list[list[Summary]]:
@@ -143,7 +84,7 @@ def summary_table(summaries: Sequence[Summary]) -> Table:
     ]
     rows = [[_name(s), *(_entry(s, measure) for measure in shown)] for s in summaries]
     header = ["method", *(_COLUMNS[measure][0] for measure in shown)]
-    header[1] = header[1].replace("ACC", score_name(summaries[0]))
+    header[1] = header[1].replace("ACC", _score_name(summaries[0]))
     counts = {len(s.results) for s in summaries}
     if len(counts) > 1:
         header.append("seeds")
@@ -164,7 +105,7 @@ def across_streams(summaries: Sequence[Summary], name_study: bool) -> list[Table
     rows = [[n, *map(plus_minus, row)] for n, row in zip(names, scores, strict=True)]
     header = ["method", *(_title(each[0]) for each in settings)]
     study = summaries[0].study
-    metrics = " or ".join(dict.fromkeys(map(score_name, summaries)))
+    metrics = " or ".join(dict.fromkeys(map(_score_name, summaries)))
     title = f"{study}: " * name_study + f"{metrics} (%) on every stream"
     return [Table(title, header, rows, _notes(summaries), _label(study), _best(scores))]
 
@@ -224,14 +165,54 @@ def difference_table(differences: Sequence[Difference]) -> Table:
     ]
     header = ["method", "mean", "95% interval", *(f"seed {seed}" for seed in seeds)]
     first = differences[0]
-    score = score_name(first.summary)
+    score = _score_name(first.summary)
     title = f"{_title(first.summary)}: {score} minus that of {first.reference}"
     note = "Student's t, not corrected for multiple tests."
     label = _label(*first.summary.setting, "differences")
     return Table(title, header, rows, note, label)
 
 
-def score_name(summary: Summary) -> str:
+def options_table(summaries: Sequence[Summary]) -> Table:
+    """Tabulate what sets each method's cells apart, and how it was chosen."""
+    cells = [summary.first.cell for summary in summaries]
+    differing = {
+        key
+        for key in Settings.model_fields
+        if len({repr(getattr(cell.settings, key)) for cell in cells}) > 1
+    }
+    rows = []
+    for summary, cell in zip(summaries, cells, strict=True):
+        own = {**cell.method.options, **cell.settings.model_dump(include=differing)}
+        tried = "; ".join(
+            f"{describe_point(trial['values'])}: "
+            + ("failed" if trial["acc"] is None else f"{trial['acc']:.2f}")
+            for trial in summary.group.tuning
+        )
+        described = describe_point({**own, "model": cell.model.options}).strip(", ")
+        if described or tried or cell.method.name != summary.group.method:
+            rows.append([summary.group.method, cell.method.name, described, tried])
+    score = _score_name(summaries[0])
+    header = ["label", "method", "options", f"validation {score} (%) of each candidate"]
+    return Table("Options", header, rows)
+
+
+def provenance_tables(results: Sequence[Result]) -> list[Table]:
+    """Tabulate the data and the software that the results came from."""
+    parts = "train", "valid", "test"
+    sources = dict.fromkeys(
+        (s["name"], s["file"] or "", s["sha256"][:16], *(f"{s[p]:,}" for p in parts))
+        for result in results
+        for s in result.sources
+    )
+    software = dict.fromkeys((*r.libraries.values(), r.device) for r in results)
+    header = ["source", "file", "SHA-256", "train", "validation", "test"]
+    return [
+        Table("Data", header, list(map(list, sources))),
+        Table("Software", [*results[0].libraries, "device"], list(map(list, software))),
+    ]
+
+
+def _score_name(summary: Summary) -> str:
     """The heading of the final score, averaged over experiences."""
     return _ABBREVIATIONS.get(summary.first.metric, summary.first.metric)
 

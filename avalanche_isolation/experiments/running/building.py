@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,6 @@ from avalanche_isolation.experiments.protocol.catalog import (
 from avalanche_isolation.experiments.protocol.cells import Cell, Component, Settings
 from avalanche_isolation.experiments.running.fairness import treat_equally
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
-from avalanche_isolation.experiments.running.stock_strategies import (
-    check_stock,
-    stock_name,
-)
 from avalanche_isolation.models import Backbone
 from avalanche_isolation.routing import ClassStatistics, InputStatistics
 from avalanche_isolation.subnets.objectives import as_objective
@@ -42,6 +39,7 @@ _EVAL_BATCH = 250  # Larger is hardly faster, and no score depends on it.
 _FROM_SETTINGS = {"data_root", "download", "seed", "name"}
 _PYTHON_ONLY = {"train_transform", "eval_transform"}
 _FROM_STREAM = {"num_classes", "in_channels", "image_size"}
+_DATA = {"train_limit", "test_limit", "image_size", "augment"}
 _STEPPING = {"precision", "accumulate", "channels_last"}
 _FROM_RUNNER = {
     *("model", "optimizer", "criterion", "train_epochs", "train_mb_size"),
@@ -77,25 +75,21 @@ def open_backbone(model: Component, site: Site) -> Backbone | None:
     return Backbone.open(source, **options)
 
 
+def data_options(cell: Cell) -> dict[str, Any]:
+    """The arguments of a benchmark that follow from a cell's settings and seed."""
+    settings = cell.settings
+    share = settings.validation if settings.evaluate_on == "validation" else 0.0
+    return settings.model_dump(include=_DATA) | {"seed": cell.seed, "validation": share}
+
+
 def build_benchmark(cell: Cell, site: Site) -> Any:
     """Build a cell's stream, with the inputs prepared for its model."""
-    stream, settings = cell.stream, cell.settings
-    known = set(parameters(heterogeneous_benchmark))
+    stream, known = cell.stream, set(parameters(heterogeneous_benchmark))
     if "sources" not in stream.options:
         known = {*known, *parameters(named_benchmark)} - {"splits", "**"}
     raise_any(_unknown(stream.options, known - _FROM_SETTINGS - _PYTHON_ONLY))
-    held_out = settings.evaluate_on == "validation"
-    options = {
-        "data_root": site.data_root,
-        "download": site.download,
-        "seed": cell.seed,
-        "train_limit": settings.train_limit,
-        "test_limit": settings.test_limit,
-        "validation": settings.validation if held_out else 0.0,
-        "image_size": settings.image_size,
-        "augment": settings.augment,
-        **stream.options,
-    }
+    options: dict[str, Any] = {"data_root": site.data_root, "download": site.download}
+    options |= data_options(cell) | stream.options
     for key in ("backbone", "tokenizer"):
         if isinstance(options.get(key), str):
             options[key] = pretrained_source(options[key], site.folder) or options[key]
@@ -127,21 +121,27 @@ def build_network(model: Component, benchmark: Any, site: Site) -> nn.Module:
         raise refusal(model.name, "it is a network for images", remedy)
     if backbone := open_backbone(model, site):
         return backbone.classifier(classes, shape.get("image_size"))
-    entry = MODELS.get(model.name) or Entry(model.name, "")
+    entry = MODELS.get(model.name, Entry(model.name))
     factory = resolve(entry.target, site.folder)
     known = parameters(factory)
     if "**" not in known:
         raise_any(_unknown(model.options, known.keys() - _FROM_STREAM))
-    given = {k: v for k, v in shape.items() if k in known}
-    if "**" in known:
-        given["num_classes"] = classes
+    taken = {*known, "num_classes"} if "**" in known else known
+    given = {name: value for name, value in shape.items() if name in taken}
     return factory(**{**given, **entry.defaults, **model.options})
 
 
 def method_factory(method: Component, site: Site) -> Any:
     """The class or function that makes a method's strategy."""
-    entry = METHODS.get(method.name) or Entry(method.name, "")
-    return resolve(entry.target, site.folder)
+    return resolve(METHODS.get(method.name, Entry(method.name)).target, site.folder)
+
+
+def stock_name(factory: Any) -> str | None:
+    """The name of the strategy of Avalanche that ``factory`` is, if it is one."""
+    while isinstance(factory, partial):
+        factory = factory.func
+    stock = getattr(factory, "__module__", "").startswith("avalanche.")
+    return factory.__name__ if stock else None
 
 
 def only_tests_with_batch_statistics(cell: Cell, site: Site) -> bool:
@@ -154,15 +154,12 @@ def build_strategy(
     cell: Cell, benchmark: Any, site: Site, plugins: Sequence[Any] = ()
 ) -> SupervisedTemplate:
     """Build a cell's network, optimizer and strategy, without any metric."""
-    settings = cell.settings
-    entry = METHODS.get(cell.method.name) or Entry(cell.method.name, "")
-    factory = method_factory(cell.method, site)
-    if stock := stock_name(factory):
-        check_stock(stock, benchmark.info.scenario)
-    options = _method_options(entry, factory, cell, benchmark, site)
+    settings, factory = cell.settings, method_factory(cell.method, site)
+    labelled = benchmark.info.scenario == "task"
+    options = _method_options(factory, cell, benchmark, site)
     network = build_network(cell.model, benchmark, site)
     optimizer = _build_optimizer(network, settings, site.device)
-    if stock and benchmark.info.scenario == "task":
+    if labelled and stock_name(factory):
         network = TaskHeads(network)
     if settings.schedule == "linear" and not settings.online:  # Its end is unknown.
         plugins = [LinearDecayPlugin(), *plugins]
@@ -183,7 +180,8 @@ def build_strategy(
     if not all(plugin in strategy.plugins for plugin in plugins):
         reason = "the strategy drops those that it is given, which measure it"
         raise refusal("plugins", reason, "pass them on to SupervisedTemplate")
-    if benchmark.info.scenario == "task" and _lacks_heads(strategy.model, network):
+    has_heads = any(isinstance(m, MultiTaskModule) for m in network.modules())
+    if labelled and strategy.model is network and not has_heads:
         warnings.warn(
             "One head serves all its tasks, while other methods have a head for each. "
             "Subclass FineTuning, or wrap the network in TaskHeads.",
@@ -195,14 +193,10 @@ def build_strategy(
     return strategy
 
 
-def _lacks_heads(model: nn.Module, network: nn.Module) -> bool:
-    parts = model.modules()
-    return model is network and not any(isinstance(m, MultiTaskModule) for m in parts)
-
-
 def _method_options(
-    entry: Entry, factory: Any, cell: Cell, benchmark: Any, site: Site
+    factory: Any, cell: Cell, benchmark: Any, site: Site
 ) -> dict[str, Any]:
+    entry = METHODS.get(cell.method.name, Entry(cell.method.name))
     known = parameters(factory)
     policy = resolve(entry.policy[1], site.folder) if entry.policy else None
     for_policy = parameters(policy) if policy else {}
@@ -233,7 +227,7 @@ def _method_options(
         if not known.keys() & {name, "**"}
     )
     options |= stepping
-    if (objective := benchmark.info.objective) != "classification":
+    if not as_objective(objective := benchmark.info.objective).has_classes:
         if not known.keys() & {"objective", "**"}:
             reason = f"this method takes none, so it cannot train for {objective}"
             raise refusal("objective", reason, "choose another method, such as naive")

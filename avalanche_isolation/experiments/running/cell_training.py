@@ -7,7 +7,6 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -36,6 +35,7 @@ from avalanche_isolation.training.baselines import Joint
 
 _LIBRARIES = ("avalanche_isolation", "avalanche-lib", "torch", "torchvision", "numpy")
 _MOST_WARNINGS = 10  # One that names its step could otherwise fill the result's file.
+_DECIMALS = 3  # Of a time in seconds. The clocks are no better.
 
 
 def measured_cells(cell: Cell, site: building.Site) -> list[Cell]:
@@ -177,9 +177,9 @@ class CellTraining(SupervisedPlugin):
             )
         said = [w.message for w in self.caught if issubclass(w.category, UserWarning)]
         for result in self.results:
-            result.train_seconds = round(result.train_seconds + wall, 3)
-            result.cpu_seconds = round(result.cpu_seconds + cpu, 3)
-            result.task_cpu_seconds += [] if self.stages else [round(cpu, 3)]
+            result.train_seconds = round(result.train_seconds + wall, _DECIMALS)
+            result.cpu_seconds = round(result.cpu_seconds + cpu, _DECIMALS)
+            result.task_cpu_seconds += [] if self.stages else [round(cpu, _DECIMALS)]
             result.steps += _steps(strategy) - steps
             distinct = dict.fromkeys(map(readable, map(str, result.warnings + said)))
             result.warnings = list(distinct)[:_MOST_WARNINGS]
@@ -227,8 +227,16 @@ def _seed(*numbers: int) -> None:
 
 def _describe(source: Any) -> dict[str, Any]:
     """Record a source without the folders of this machine."""
-    file = source.file and Path(source.file).name
-    return asdict(source) | {"file": file, "skipped": len(source.skipped)}
+    return {
+        "name": source.name,
+        "file": source.file and Path(source.file).name,
+        "sha256": source.sha256,
+        "train": source.train,
+        "valid": source.valid,
+        "test": source.test,
+        "skipped": len(source.skipped),
+        "bit_depth": source.bit_depth,
+    }
 
 
 def _storable(value: Any) -> Any:

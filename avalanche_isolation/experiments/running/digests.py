@@ -19,13 +19,11 @@ from typing import Any
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.experiments.protocol.catalog import pretrained_source
 from avalanche_isolation.experiments.protocol.cells import Cell
-from avalanche_isolation.experiments.running.import_paths import load
+from avalanche_isolation.experiments.running.import_paths import load, source_of
 
 _LENGTH = 16  # Hexadecimal digits: enough that no two versions collide by chance.
 _ROOT = Path(__file__).parents[2]
 _CHANGES_NO_RESULT = ("cli/", "evaluation/plots/", "experiments/reporting/")
-# The text of a user's module when it was first found imported. Edits do not reach it.
-_imported: dict[str, bytes] = {}
 
 
 def with_digests(cell: Cell, benchmark: Any, folder: Path) -> Cell:
@@ -109,17 +107,15 @@ def code_digest(target: str, folder: Path) -> str:
     Local modules, which are not installed among the libraries, bring along every
     local module that their ``import`` statements name.
     """
-    value, module, text = load(target, folder)
+    module, value = load(target, folder)
     texts: dict[str, bytes] = {}
     waiting = [module.__spec__, *map(_find, _defining_modules(value))]
     while waiting:
         spec = waiting.pop()
         if spec is None or not spec.has_location or str(spec.origin) in texts:
             continue
-        origin = str(spec.origin)
-        named = text is not None and spec.name == module.__name__
-        texts[origin] = text if named and text is not None else _text(spec)
-        if origin.endswith(".py") and (named or _is_local(spec)):
+        texts[origin := str(spec.origin)] = source_of(spec)
+        if origin.endswith(".py") and _is_local(spec):
             found = map(_find, _imports(texts[origin], spec.parent))
             waiting += [other for other in found if other and _is_local(other)]
     return _combined(
@@ -135,16 +131,6 @@ def _defining_modules(value: Any) -> Iterator[str]:
                 yield from _defining_modules(part)
     elif name := getattr(inspect.unwrap(value), "__module__", None):
         yield name
-
-
-def _text(spec: ModuleSpec) -> bytes:
-    origin = str(spec.origin)
-    if origin in _imported:
-        return _imported[origin]
-    text = Path(origin).read_bytes()
-    if spec.name in sys.modules:
-        _imported[origin] = text
-    return text
 
 
 def _is_local(spec: ModuleSpec) -> bool:

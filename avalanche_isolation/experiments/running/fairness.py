@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,14 +17,30 @@ from avalanche.training.storage_policy import (
 from avalanche.training.templates import SupervisedTemplate
 from torch.utils.data import ConcatDataset, default_collate
 
+from avalanche_isolation.engine.trainer import CALIBRATION_BATCHES
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.training import NormCalibrationPlugin
-from avalanche_isolation.training.norms import RecentNormsPlugin
 
 
 class _FreshOptimizer(SupervisedPlugin):
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         strategy.optimizer.state.clear()
+
+
+class _RecentNorms(NormCalibrationPlugin):
+    """For online streams: measures on the newest batches whenever ``train`` returns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent: deque[Any] = deque(maxlen=CALIBRATION_BATCHES)
+
+    def after_training_iteration(
+        self, strategy: SupervisedTemplate, **kwargs: Any
+    ) -> None:
+        self._recent.append(strategy.mbatch)
+
+    def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._measure(strategy, self._recent)
 
 
 class _NormsWithReplay(NormCalibrationPlugin):
@@ -40,12 +57,8 @@ class _NormsWithReplay(NormCalibrationPlugin):
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         loader, memories = strategy.dataloader, list(filter(len, _replayed(strategy)))
-        if memories:
-            strategy.dataloader = _mixed(loader, ConcatDataset(memories))
-        try:
-            super().after_training_exp(strategy, **kwargs)
-        finally:
-            strategy.dataloader = loader
+        mixed = _mixed(loader, ConcatDataset(memories)) if memories else loader
+        self._measure(strategy, mixed)
 
 
 def _replayed(strategy: SupervisedTemplate) -> Iterator[Any]:
@@ -78,7 +91,7 @@ def treat_equally(strategy: SupervisedTemplate, online: bool = False) -> None:
             plugin.storage_policy = ReservoirSamplingBuffer(plugin.mem_size)
     if any(isinstance(module, IsolatedModel) for module in strategy.model.modules()):
         return
-    plugins.insert(0, RecentNormsPlugin() if online else _FreshOptimizer())
+    plugins.insert(0, _RecentNorms() if online else _FreshOptimizer())
     if not online and not any(isinstance(p, NormCalibrationPlugin) for p in plugins):
         # First, so that teachers and Fisher estimates get the new statistics.
         plugins.insert(0, _NormsWithReplay())

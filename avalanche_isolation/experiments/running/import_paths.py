@@ -8,34 +8,27 @@ import importlib.util
 import inspect
 import sys
 from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import user_path
 
-
-class Imported(NamedTuple):
-    """What an import path names.
-
-    :param text: The source that ran, if the path names a file.
-    """
-
-    value: Any
-    module: ModuleType
-    text: bytes | None
+# The text of a user's module as this process ran it, by its name and its file.
+_sources: dict[tuple[str, str], bytes] = {}
 
 
-def load(target: str, folder: Path) -> Imported:
+def load(target: str, folder: Path) -> tuple[ModuleType, Any]:
     """Import ``package.module:name``, or ``file.py:name`` below ``folder``."""
     location, _, name = target.rpartition(":")
     try:
         if location.endswith(".py"):
-            module, text = _import_file((folder / user_path(location)).resolve())
-            return Imported(getattr(module, name), module, text)
-        module = importlib.import_module(location)
-        return Imported(getattr(module, name), module, None)
+            module = import_file((folder / user_path(location)).resolve())
+        else:
+            module = importlib.import_module(location)
+        return module, getattr(module, name)
     except Exception as error:  # Importing runs the user's code.
         reason = f"it cannot be imported ({type(error).__name__}: {error})"
         remedy = "write package.module:name, or file.py:name beside the protocol"
@@ -44,12 +37,16 @@ def load(target: str, folder: Path) -> Imported:
 
 def resolve(target: str, folder: Path) -> Any:
     """Return the object that an import path names."""
-    return load(target, folder).value
+    return load(target, folder)[1]
 
 
-def forget_files() -> None:
-    """Read each ``file.py`` afresh. Until then a process keeps what it first read."""
-    _import_file.cache_clear()
+def source_of(spec: ModuleSpec) -> bytes:
+    """A module's text. Once it is found imported, edits of its file do not count."""
+    key = spec.name, str(spec.origin)
+    text = _sources[key] if key in _sources else Path(key[1]).read_bytes()
+    if spec.name in sys.modules:
+        _sources[key] = text
+    return text
 
 
 def parameters(factory: Any) -> dict[str, inspect.Parameter]:
@@ -76,12 +73,14 @@ def parameters(factory: Any) -> dict[str, inspect.Parameter]:
 
 
 @cache
-def _import_file(path: Path) -> tuple[ModuleType, bytes]:
+def import_file(path: Path) -> ModuleType:
+    """Run a file as a module. A process keeps to the text that it first read."""
     text = path.read_bytes()
     name = f"_study_{hashlib.sha256(bytes(path) + text).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _sources[name, str(spec.origin)] = text
     # Not through the loader, whose cached bytecode can be older than the text.
     exec(compile(text, path, "exec", dont_inherit=True), vars(module))
-    return module, text
+    return module

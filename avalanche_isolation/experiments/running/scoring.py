@@ -16,8 +16,10 @@ from torchmetrics.functional.classification import binary_calibration_error
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.experiments.results import Accuracies
 from avalanche_isolation.subnets import Objective, batches
-from avalanche_isolation.subnets.objectives import Classification
+from avalanche_isolation.subnets.modules import running_norms
+from avalanche_isolation.subnets.objectives import Meter
 
+_DECIMALS = 4  # Of a stored score: one sample in a million still shows.
 _REMEDY = "lower lr, or the weight of the method's penalty"
 
 
@@ -29,6 +31,10 @@ def check_finite(model: torch.nn.Module, experience: int) -> None:
         if not torch.nn.parameter.is_lazy(tensor) and not tensor.isfinite().all():
             reason = f"{name} is NaN or infinite after experience {experience}"
             raise refusal("the method diverged", reason, _REMEDY)
+
+
+def _percent(meter: Meter) -> float:
+    return round(100 * meter.compute(precise=True), _DECIMALS)
 
 
 @dataclass
@@ -79,7 +85,7 @@ class Scorer(SupervisedPlugin):
 
         def add_batch() -> None:
             meter.update(strategy.mb_output, strategy.mb_y)
-            if type(objective) is Classification:
+            if objective.exclusive_classes:
                 probability, said = strategy.mb_output.float().softmax(1).max(1)
                 sure.append(probability)
                 right.append(said == objective.classes(strategy.mb_y))
@@ -95,14 +101,15 @@ class Scorer(SupervisedPlugin):
             if not meter.finite:
                 reason = f"its outputs for experience {column} are NaN or infinite"
                 raise refusal("the method diverged", reason, _REMEDY)
-            scores.row[column] = round(100 * meter.compute(precise=True), 4)
+            scores.row[column] = _percent(meter)
             if route:
                 scores.routing.append([routes[index] for index in range(count)])
             if tell_task:
-                scores.told_task.append(round(100 * told.compute(precise=True), 4))
+                scores.told_task.append(_percent(told))
         if sure:
             pair = torch.cat(sure).cpu(), torch.cat(right).cpu().long()
-            scores.calibration_error = round(float(binary_calibration_error(*pair)), 4)
+            error = float(binary_calibration_error(*pair))
+            scores.calibration_error = round(error, _DECIMALS)
         return scores
 
     def unknown_auroc(self, strategy: SupervisedTemplate, learned: int) -> float:
@@ -115,7 +122,8 @@ class Scorer(SupervisedPlugin):
 
         for column in range(len(self._stream)):
             self._evaluate(strategy, column, add_batch)
-        return round(float(roc_auc_score(known, torch.cat(values).nan_to_num())), 4)
+        auroc = float(roc_auc_score(known, torch.cat(values).nan_to_num()))
+        return round(auroc, _DECIMALS)
 
     def _evaluate(
         self,
@@ -132,8 +140,7 @@ class Scorer(SupervisedPlugin):
         strategy.eval_mb_size, self._after_batch = size, None
 
     def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        modules = strategy.model.modules() if self._batch_statistics else ()
-        self._norms = [m for m in modules if getattr(m, "track_running_stats", False)]
+        self._norms = running_norms(strategy.model) if self._batch_statistics else []
         for norm in self._norms:
             norm.training, norm.track_running_stats = True, False
 

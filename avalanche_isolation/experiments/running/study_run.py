@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 
@@ -22,9 +22,17 @@ from avalanche_isolation.experiments.running.backends import run_cells
 from avalanche_isolation.experiments.running.building import Site
 from avalanche_isolation.experiments.running.cell_run import lacks_model
 from avalanche_isolation.experiments.running.cell_training import measured_cells
-from avalanche_isolation.experiments.running.planning import Candidate, Plan, plan_study
+from avalanche_isolation.experiments.running.planning import Candidate, plan_study
 from avalanche_isolation.experiments.running.progress import show_progress
 from avalanche_isolation.experiments.running.ray_backend import RayBackend
+
+
+class _Wanted(NamedTuple):
+    """A cell that a study needs. Trials have turn 0, and the seeds follow."""
+
+    turn: int
+    cell: Cell
+    label: str
 
 
 def run_study(
@@ -49,23 +57,22 @@ def run_study(
         raise refusal(str(out), reason, "give another folder with --out") from None
     failures: dict[str, str] = {}
     while True:
-        choices = [_choose(plan, out, failures) for plan in plans]
-        groups = [_group(p, c, out) for p, c in zip(plans, choices, strict=True)]
+        groups, wanted = [], list[_Wanted]()
+        for group, candidates in plans:
+            group, cells = _state(group, candidates, out, failures)
+            groups.append(group)
+            wanted += cells
         study = Study(title=protocol.title, reference=protocol.reference, groups=groups)
         save_study(out, protocol.name, study)
-        cells, labels = _missing(plans, choices, out, site, failures)
-        if not cells:
+        if not (missing := _missing(wanted, out, site, failures)):
             return list(failures.values())
+        labels = {key: each.label for key, each in missing.items()}
         with show_progress(out, labels, console) as finish:
-            for key, fault in run_cells(cells, out, site, backend):
+            to_run = [each.cell for each in missing.values()]
+            for key, fault in run_cells(to_run, out, site, backend):
                 if fault is not None:
                     failures[key] = f"{labels[key]}: {fault}"
                 finish(key, "failed" if fault else _outcome(out, key))
-
-
-def _accuracy(cell: Cell, out: Path) -> float | None:
-    result = stored_result(out, cell.key)
-    return None if result is None else result.acc
 
 
 def _outcome(out: Path, key: str) -> str:
@@ -74,64 +81,43 @@ def _outcome(out: Path, key: str) -> str:
     return f"{result.acc:.2f}% in {result.train_seconds:.0f} s"
 
 
-def _choose(plan: Plan, out: Path, failures: dict[str, str]) -> Candidate | None:
-    """Pick the first of the best candidates, once each has run or has failed."""
-    best, highest = None, -math.inf
-    for candidate in plan.candidates:
-        if candidate.trial is None:
-            return candidate
-        accuracy = _accuracy(candidate.trial, out)
-        if accuracy is None and candidate.trial.key not in failures:
-            return None
-        if accuracy is not None and accuracy > highest:
-            best, highest = candidate, accuracy
-    return best
+def _state(
+    group: Group, candidates: list[Candidate], out: Path, failures: dict[str, str]
+) -> tuple[Group, list[_Wanted]]:
+    """Fill in a group as far as its trials have come, and list the cells it needs.
 
-
-def _group(plan: Plan, choice: Candidate | None, out: Path) -> Group:
-    parts = {"stream": plan.stream, "model": plan.model, "method": plan.method}
-    return Group(
-        stream=plan.stream.label,
-        model=plan.model.label,
-        method=plan.method.label,
-        cells={cell.seed: cell.key for cell in choice.cells} if choice else {},
-        sweeps={
-            kind: {"family": part.family, "point": part.point}
-            for kind, part in parts.items()
-            if part.point
-        },
-        tuning=[
-            {"values": c.values, "cell": c.trial.key, "acc": _accuracy(c.trial, out)}
-            for c in plan.candidates
-            if c.trial
-        ],
-        chosen=choice.values if choice else {},
-    )
+    The first of the best candidates wins, once each has run or has failed.
+    """
+    group, wanted = group.model_copy(deep=True), []
+    for values, trial, _ in candidates:
+        if trial is not None:
+            result = stored_result(out, trial.key)
+            score = result and result.acc
+            group.tuning.append({"values": values, "cell": trial.key, "acc": score})
+            label = f"{group.title} / trying {describe_point(values)}"
+            wanted.append(_Wanted(0, trial, label))
+    scores = {i: t["acc"] for i, t in enumerate(group.tuning) if t["acc"] is not None}
+    ended = all(t["acc"] is not None or t["cell"] in failures for t in group.tuning)
+    if not group.tuning or (ended and scores):
+        group.chosen, _, cells = candidates[
+            max(scores, key=scores.__getitem__, default=0)
+        ]
+        for turn, cell in enumerate(cells, 1):
+            group.cells[cell.seed] = cell.key
+            wanted.append(_Wanted(turn, cell, f"{group.title} / seed {cell.seed}"))
+    return group, wanted
 
 
 def _missing(
-    plans: list[Plan],
-    choices: list[Candidate | None],
-    out: Path,
-    site: Site,
-    failures: dict[str, str],
-) -> tuple[list[Cell], dict[str, str]]:
-    """List the cells to run now, seed by seed, so that methods stay paired."""
-    wanted: list[tuple[int, Cell, str]] = []
-    for plan, choice in zip(plans, choices, strict=True):
-        name = f"{plan.stream.label} / {plan.model.label} / {plan.method.label}"
-        for candidate in plan.candidates:
-            if candidate.trial is not None:
-                label = f"{name} / trying {describe_point(candidate.values)}"
-                wanted.append((0, candidate.trial, label))
-        for turn, cell in enumerate(choice.cells if choice else ()):
-            wanted.append((turn + 1, cell, f"{name} / seed {cell.seed}"))
-    cells, labels = {}, {}
-    for turn, cell, label in sorted(wanted, key=lambda item: item[0]):
-        key, unsaved = cell.key, turn > 0 and lacks_model(cell, out, site)
+    wanted: list[_Wanted], out: Path, site: Site, failures: dict[str, str]
+) -> dict[str, _Wanted]:
+    """The cells to run now by key, seed after seed, so that methods stay paired."""
+    missing = {}
+    for each in sorted(wanted, key=lambda each: each.turn):
+        key, unsaved = each.cell.key, each.turn and lacks_model(each.cell, out, site)
         if key not in failures and (unsaved or stored_result(out, key) is None):
-            cells[key], labels[key] = cell, label
-    for cell in list(cells.values()):
-        for free in measured_cells(cell, site)[:-1]:
-            cells.pop(free.key, None)
-    return list(cells.values()), {key: labels[key] for key in cells}
+            missing[key] = each
+    for each in list(missing.values()):
+        for free in measured_cells(each.cell, site)[:-1]:
+            missing.pop(free.key, None)
+    return missing

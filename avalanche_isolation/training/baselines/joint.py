@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.benchmarks.loading import batch_loader
 from avalanche_isolation.training import loaders
 from avalanche_isolation.training.baselines.fine_tuning import FineTuning
 from avalanche_isolation.training.baselines.heads import TaskHeads
+from avalanche_isolation.training.stock.experiences import collating
 
 
 class _Union(ConcatDataset[Any]):
@@ -60,7 +62,8 @@ class Joint(FineTuning, stored_name="Joint"):
     def make_train_dataloader(self, **kwargs: Any) -> None:
         union = _Union([experience.dataset.train() for experience in self._experiences])
         options = {"shuffle": True, **loaders.loader_options(kwargs)}
-        self.dataloader = loaders.make_loader(union, self.train_mb_size, options)
+        self.dataloader = batch_loader(union, batch_size=self.train_mb_size, **options)
+        self._collate_options = collating(options)
 
     def _logits(self) -> Tensor:
         if not (self.is_training and isinstance(self.model, TaskHeads)):

@@ -148,12 +148,8 @@ class FairPackNet(Baseline, stored_name="FairPackNet"):
         epochs = options.get("train_epochs", EPOCHS)
         if post_prune_epochs is None:
             post_prune_epochs = min(max(epochs // _PARTS, 1), epochs - 1)
-        problems = check_count("post_prune_epochs", post_prune_epochs, 0) or (
-            check_number("post_prune_epochs", post_prune_epochs, f"[0, {epochs})")
-        )
-        problems += check_count("expected_tasks", expected_tasks) or (
-            check_number("expected_tasks", expected_tasks, f"[1, {_MOST_TASKS}]")
-        )
+        problems = check_count("post_prune_epochs", post_prune_epochs, 0, epochs - 1)
+        problems += check_count("expected_tasks", expected_tasks, 1, _MOST_TASKS)
         if rate is not None:
             problems += check_number("rate", rate, "[0, 1)")
         if any(g.get("weight_decay") for g in options["optimizer"].param_groups):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from avalanche_isolation._errors import raise_any, refusal
 from avalanche_isolation.engine.checks import width_problems
+from avalanche_isolation.engine.state import head_from_tree, head_tree
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.head_search import (
@@ -190,13 +191,7 @@ class PerTask(MultiTaskModule):
 
     def _heads_state(self) -> dict[str, Any]:
         """What :meth:`_load_heads_state` needs to give another model these tasks."""
-        head = self._head and {
-            "paths": self._head.paths,
-            "width": self._head.width,
-            "axes": dict(self._head.axes),
-            "by_bias": self._head.by_bias,
-            "direct": self._head.direct,
-        }
+        head = self._head and head_tree(self._head)
         with self._with_own_head() as network:
             head = names.renamed(head, names.stored_names(network))
         widths = list(self.widths.items())
@@ -207,8 +202,7 @@ class PerTask(MultiTaskModule):
         with self._with_own_head() as network:
             head = _last_linear(network, self._paths) if self._linear_heads else None
             if saved := names.renamed(layout["head"], names.present_names(network)):
-                keys = "paths", "width", "axes", "by_bias", "direct"
-                head = Head(*(saved[key] for key in keys))
+                head = head_from_tree(saved, saved["width"])
         if head is not None:
             self._use_head(head)
         for task, width in layout["widths"]:

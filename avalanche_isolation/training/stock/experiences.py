@@ -12,10 +12,10 @@ from avalanche.benchmarks import CLExperience
 from torch import Tensor
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.benchmarks.loading import batch_loader
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.objectives import Objective
-from avalanche_isolation.training import loaders
 
 #: The batch size of a pass that only reads. Smaller batches would be slower.
 READING_BATCH = 64
@@ -99,8 +99,8 @@ class Samples:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def _loader(self) -> Any:
-        options = {**self.options, "shuffle": True}
-        return loaders.make_loader(self.dataset, self.batch_size, options)
+        options = {**self.options, "batch_size": self.batch_size, "shuffle": True}
+        return batch_loader(self.dataset, **options)
 
     def __len__(self) -> int:
         return len(self._loader())

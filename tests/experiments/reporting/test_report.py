@@ -14,7 +14,8 @@ from avalanche_isolation.experiments import (
     summarise,
     task_details,
 )
-from avalanche_isolation.experiments.reporting import html_report, latex, tables
+from avalanche_isolation.experiments.reporting import html_report, tables
+from avalanche_isolation.experiments.reporting.table import latex_document
 from avalanche_isolation.experiments.results import Group, Run
 from tests.experiments.helpers import SAMPLE, command, rows
 
@@ -72,7 +73,7 @@ def test_latex_has_one_table_across_streams_with_the_best_in_bold():
     assert not tables.across_streams(summarise(first), False)
     across = tables.across_streams(summarise(first + second), False)
     one = tables.summary_table(summarise(first))
-    source = latex.document_part([*across, one, one])
+    source = latex_document([*across, one, one])
     assert r"a & 50.00 & \textbf{70.00} \\" in source
     assert r"b & \textbf{60.00} & 9.00 \\" in source
     assert r"c & \textbf{60.00} & n/a \\" in source

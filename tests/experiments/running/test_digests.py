@@ -37,8 +37,8 @@ def new_process(tmp_path, monkeypatch):
     def forget():
         for name in [name for name in sys.modules if name.startswith("own_")]:
             del sys.modules[name]
-        digests._imported.clear()
-        import_paths.forget_files()
+        import_paths._sources.clear()
+        import_paths.import_file.cache_clear()
 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -160,7 +160,7 @@ def test_a_worker_that_reads_an_edited_file_stores_nothing(tmp_path, monkeypatch
             (tmp_path / "nets.py").write_text(NETWORK.replace("16", "32"))
 
     def in_a_new_worker(*arguments):
-        import_paths.forget_files()
+        import_paths.import_file.cache_clear()
         return resumed(*arguments)
 
     resumed = cell_run._resumed

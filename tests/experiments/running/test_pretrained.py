@@ -56,7 +56,7 @@ def test_the_data_command_shows_what_a_model_gets(tmp_path):
         tiny_models.bert(tmp_path / "b"),
     )
     done = command("data", "--source", table, "--model", base)
-    assert done.status == 0 and f"128 tokens from {base}" in done.out
+    assert done.status == 0 and f"512 tokens from {base}" in done.out
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from avalanche_isolation.experiments.running.cell_training import CellTraining
 from tests.experiments.helpers import (
     DOMAINS,
     MODEL,
+    SAMPLE,
     STREAM,
     TINY,
     cells,
@@ -58,6 +59,16 @@ def test_a_study_gives_a_table_and_a_row_for_each_run(tmp_path):
     assert min(accuracies) > 35
     assert accuracies[0] != accuracies[1]
     assert f"{np.mean(accuracies):.2f} ± {np.std(accuracies, ddof=1):.2f}" in ended.out
+
+
+def test_a_result_has_the_keys_of_its_format_version(tmp_path):
+    def keys(folder):
+        stored = json.loads(next(iter(cells(folder).values())))
+        return set(stored["sources"][0]), set(stored["cell"]), stored["version"]
+
+    run(tmp_path, BASE + 'methods = ["naive"]', "--epochs", 1)
+    sources, *rest = keys(SAMPLE)
+    assert keys(tmp_path / "out") == (sources | {"bit_depth"}, *rest)
 
 
 def test_protocols_share_equal_cells_and_changed_settings_keep_old_ones(tmp_path):
