@@ -59,7 +59,10 @@ class RayBackend:
         self, function: Callable[[Any], Any], items: Sequence[Any]
     ) -> Iterator[tuple[int, Any]]:
         """Yield each item's position as it ends, with its result or a ``Failure``."""
-        with self.remote(function) as (ray, start):
+        home = None if self.address else str(Path.home())
+        with self._connected() as ray:
+            task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=self.retries)
+            start = partial(task(_on_worker).remote, home, function)
             waiting = {start(item): position for position, item in enumerate(items)}
             while waiting:
                 (done,), _ = ray.wait(list(waiting))
@@ -75,14 +78,6 @@ class RayBackend:
         died = f"its process died in each of {self.retries + 1} attempt(s)"
         name = type(error).__name__
         return died if name in ("WorkerCrashedError", "NodeDiedError") else name
-
-    @contextmanager
-    def remote(self, function: Callable[..., Any]) -> Iterator[tuple[Any, Any]]:
-        """Connect, and yield Ray and what starts a call of ``function`` on a worker."""
-        home = None if self.address else str(Path.home())
-        with self._connected() as ray:
-            task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=self.retries)
-            yield ray, partial(task(_on_worker).remote, home, function)
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -138,9 +133,9 @@ def _as_configured(home: Path) -> Any:
     )
 
 
-def _on_worker(home: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+def _on_worker(home: str | None, function: Callable[[Any], Any], item: Any) -> Any:
     """Call ``function`` with the user's own home folder, where the caches lie."""
     if home is not None:
         os.environ["HOME"] = home
     keep_freed_memory()
-    return function(*arguments)
+    return function(item)

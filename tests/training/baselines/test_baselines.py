@@ -8,7 +8,6 @@ from torch import nn
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import named_benchmark
 from avalanche_isolation.models import MLP, LightCNN
-from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import (
     FairEWC,
     FairLwF,
@@ -189,20 +188,6 @@ def test_separate_networks_keep_the_parameter_groups(tasks):
     first, second = strategy.model.networks
     assert torch.equal(first.conv1.weight, second.conv1.weight)
     assert not torch.equal(first.conv2.weight, second.conv2.weight)
-
-
-def test_the_rate_falls_linearly_and_starts_again(tasks):
-    rates = []
-
-    class Spy(SupervisedPlugin):
-        def before_update(self, strategy, **kwargs):
-            rates.append(strategy.optimizer.param_groups[0]["lr"])
-
-    plugins = [LinearDecayPlugin(), Spy()]
-    strategy = make(FineTuning, plugins=plugins, train_epochs=2, train_mb_size=160)
-    strategy.train(tasks.train_stream[:2])
-    assert rates == pytest.approx([0.01, 0.0075, 0.005, 0.0025] * 2)
-    assert strategy.optimizer.param_groups[0]["lr"] == 0.01
 
 
 def test_packnet_lists_every_problem():

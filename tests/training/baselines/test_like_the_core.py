@@ -26,6 +26,7 @@ from avalanche_isolation.training.baselines import (
     FairPackNet,
     FineTuning,
     Independent,
+    Joint,
     TaskHeads,
 )
 from tests import helpers as h
@@ -151,6 +152,13 @@ def test_other_objectives_are_learned_and_scored(kind, objective):
     assert score > 0.7
     scores = [v for key, v in results.items() if "Exp001" in key and "Loss" not in key]
     assert scores == [pytest.approx(score, abs=1e-4)]
+
+
+def test_joint_training_finds_its_head_on_the_users_batches():
+    benchmark = structures.sentences(as_tuple=True)
+    strategy = make(Joint, Words(), train_epochs=1)
+    strategy.train(benchmark.train_stream, collate_fn=structures.padded)
+    assert list(strategy.model.heads) == ["0", "1"]
 
 
 def test_lwf_refuses_what_it_cannot_distil():
