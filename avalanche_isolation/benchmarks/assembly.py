@@ -236,5 +236,6 @@ def _renderer(
         pixels = rotated(pixels, experience.name)
     elif variant.startswith(TURNED):
         angle = float(variant.removeprefix(TURNED))
-    changes = stretched, permutation, angle, options.augment, form.masks
-    return Renderer(pixels, *scaling(mean, std), *changes)
+    scale, offset = scaling(mean, std)
+    changes = permutation, angle, options.augment, form.masks
+    return Renderer(pixels, scale, offset, stretched, *changes)

@@ -81,15 +81,16 @@ def prepared(
     form = stored_format(preprocessing)
     scale, offset = scaling(preprocessing["mean"], preprocessing["std"])
     batch, stretched, depths = [], 0, preprocessing.get("bit_depths")
-    for position, image in enumerate(inputs):
-        image = user_path(image) if isinstance(image, str | os.PathLike) else image
+    for position, given in enumerate(inputs):
+        named = isinstance(given, str | os.PathLike)
         try:
-            given = image.read() if _read_once(image) else image
-            planes, aspect = _planes(given, form, depths, transform)
+            image = user_path(given) if named else given
+            image = given.read() if _read_once(given) else image
+            planes, aspect = _planes(image, form, depths, transform)
         except IsolationError:
             raise
         except Exception as error:  # Pillow's decoders raise many types.
-            place = image if isinstance(image, os.PathLike) else f"image {position}"
+            place = user_path(given) if named else f"image {position}"
             reason = f"it cannot be read as an image ({error})"
             raise refusal(str(place), reason, "check it, or leave it out") from error
         batch.append(planes)

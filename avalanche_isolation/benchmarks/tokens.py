@@ -146,7 +146,7 @@ def as_tokenizer(
     most = getattr(given, "model_max_length", math.inf)
     if max_length is None:
         own = min(rules.get("max_length") or math.inf, most)
-        max_length = own if own <= MOST_TOKENS else _MAX_LENGTH
+        max_length = int(own) if own <= MOST_TOKENS else _MAX_LENGTH
     if max_length > most:
         reason = f"{max_length} is more than the tokenizer's model takes"
         raise refusal("max_length", reason, f"give at most {most}")

@@ -54,8 +54,7 @@ def open_source(
             _need_classes(source, objective)
             return replace(read_known(source, root, download), public=True)
     if isinstance(source, str | os.PathLike) and source:
-        path = next(filter(os.path.exists, [user_path(source), root / source]), None)
-        if path:
+        for path in filter(os.path.exists, [user_path(source), root / source]):
             return _open_path(path, reading, objective)
         if reading.modality == "text":
             remedy = f"check the path, and {_TABLE_LAYOUT}"
