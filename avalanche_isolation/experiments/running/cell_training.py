@@ -6,7 +6,7 @@ import platform
 import random
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +27,7 @@ from avalanche_isolation.experiments.results import Result
 from avalanche_isolation.experiments.running import building
 from avalanche_isolation.experiments.running.digests import check_unchanged
 from avalanche_isolation.experiments.running.progress import note_progress
-from avalanche_isolation.experiments.running.scoring import Scorer, Scores, check_finite
+from avalanche_isolation.experiments.running.scoring import Scorer, check_finite
 from avalanche_isolation.experiments.running.stages import plan_stages
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets.objectives import as_objective
@@ -72,6 +72,7 @@ class CellTraining(SupervisedPlugin):
         _seed(cell.seed, 0)
         plugins = [self.scorer, self]
         self.strategy = building.build_strategy(cell, benchmark, site, plugins)
+        self._measure = partial(self.scorer.measure, self.strategy)
         self._check_key = partial(check_unchanged, cell, benchmark, site.folder)
         self._check_key()
         told = getattr(self.strategy, "told_experience", False)
@@ -115,7 +116,7 @@ class CellTraining(SupervisedPlugin):
         done = len(self.results[0].matrix)
         if not done and self._can_test_unseen and self.settings.matrix == "full":
             for result in self.results:
-                result.untrained = self._score(result, range(count)).row
+                result.untrained = self._measure(result, range(count))
         for index in range(done, count):
             _seed(self.seed, index + 1)
             self._train(self.stream if joint else self.stream[index], index)
@@ -127,20 +128,19 @@ class CellTraining(SupervisedPlugin):
     def _run_stages(self) -> None:
         count = len(self.stream)
         last_round = count * (self.settings.rounds - 1)
-        timelines = [Timeline(boundaries=self._boundaries) for _ in self.results]
         for done, stage in enumerate(self.stages, 1):
             if done == 1 or not self.settings.online:  # Stages must change no result.
                 _seed(self.seed, stage.visit + 1)
             self._train(stage.experiences, stage.visit, stage is self.stages[-1])
-            for result, timeline in zip(self.results, timelines, strict=True):
-                scores = self._score(result, range(min(stage.visit + 1, count)))
+            for result in self.results:
+                timeline = result.timeline or Timeline(boundaries=self._boundaries)
+                row = self._measure(result, range(min(stage.visit + 1, count)))
                 timeline.samples.append(stage.samples)
-                timeline.accuracies.append(scores.row)
+                timeline.accuracies.append(row)
                 timeline.detected = list(getattr(self.strategy, "boundaries", ()))
                 result.timeline = timeline
-                result.calibration_error = scores.calibration_error
                 if stage.ends_visit and stage.visit >= last_round:
-                    result.matrix.append(scores.row)
+                    result.matrix.append(row)
             self._check_key()
             note_progress(self.scratch, done, len(self.stages))
 
@@ -156,7 +156,7 @@ class CellTraining(SupervisedPlugin):
         note_progress(self.scratch, epoch, len(self.stream) * epochs)
         if self.settings.curves and epoch % epochs:
             for result in self.results:
-                result.curves.append(self._score(result, self._testable(index)).row)
+                result.curves.append(self._measure(result, self._testable(index)))
         self._time_measuring += _clocks() - start
 
     def _train(self, experiences: Any, index: int, finish: bool = False) -> None:
@@ -191,30 +191,17 @@ class CellTraining(SupervisedPlugin):
         halfway = index + 1 == len(self.stream) // 2
         for result in self.results:
             columns = self._testable(index) if full else [index]
-            scores = self._score(result, columns, route=last and routes)
-            result.matrix.append(scores.row)
-            result.routing, result.told_task = scores.routing, scores.told_task
-            result.calibration_error = scores.calibration_error
+            row = self._measure(result, columns, route=last and routes)
+            result.matrix.append(row)
             if routes and self.settings.unknown_inputs and halfway:
                 auroc = self.scorer.unknown_auroc(self.strategy, index + 1)
                 result.unknown_auroc = auroc
             if self.settings.curves:  # A method may stop early.
                 missing = (index + 1) * self.settings.epochs - len(result.curves)
-                result.curves += [scores.row] * missing
+                result.curves += [row] * missing
 
     def _testable(self, index: int) -> range:
         return range(len(self.stream) if self._can_test_unseen else index + 1)
-
-    def _score(
-        self, result: Result, columns: Iterable[int], route: bool = False
-    ) -> Scores:
-        return self.scorer.scores(
-            self.strategy,
-            columns,
-            batch_statistics=result.cell.settings.batch_statistics,
-            route=route,
-            tell_task=route and result.scenario != "task",
-        )
 
 
 def _seed(*numbers: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from torchmetrics.functional.classification import binary_calibration_error
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.experiments.results import Accuracies
+from avalanche_isolation.experiments.results import Accuracies, Result
 from avalanche_isolation.subnets import Objective, batches
 from avalanche_isolation.subnets.modules import running_norms
 from avalanche_isolation.subnets.objectives import Meter
@@ -37,21 +36,6 @@ def _percent(meter: Meter) -> float:
     return round(100 * meter.compute(precise=True), _DECIMALS)
 
 
-@dataclass
-class Scores:
-    """One evaluation. Scores are in percent.
-
-    :param row: Each experience's score, or ``None`` if it was not tested.
-    :param routing: For each tested experience, its samples by their route.
-    :param told_task: The score of each tested experience's own subnetwork.
-    """
-
-    row: Accuracies
-    routing: list[list[int]]
-    told_task: Accuracies
-    calibration_error: float | None = None
-
-
 class Scorer(SupervisedPlugin):
     """Scores a strategy and counts its routes, on a test or validation stream."""
 
@@ -62,25 +46,24 @@ class Scorer(SupervisedPlugin):
         self._batch_statistics = False
         self._norms: list[Any] = []
 
-    def scores(
+    def measure(
         self,
         strategy: SupervisedTemplate,
+        result: Result,
         columns: Iterable[int],
-        *,
-        batch_statistics: bool = False,
         route: bool = False,
-        tell_task: bool = False,
-    ) -> Scores:
-        """Test the experiences ``columns``.
+    ) -> Accuracies:
+        """Return a row with the scores, in percent, of the experiences ``columns``.
 
-        :param batch_statistics: Normalise each batch, of the size used in training,
-            by its own statistics.
-        :param route: Also count each experience's routes.
-        :param tell_task: Also score each experience's own subnetwork.
+        The result's calibration error becomes that of these experiences.
+
+        :param route: Also fill in the result's ``routing`` and ``told_task``.
         :raises IsolationError: If an output is NaN or infinite.
         """
         objective, count = self._objective, len(self._stream)
-        scores = Scores([None] * count, [], [])
+        row: Accuracies = [None] * count
+        tell_task = route and result.scenario != "task"
+        batch_statistics = result.cell.settings.batch_statistics
         sure, right = list[torch.Tensor](), list[torch.Tensor]()
 
         def add_batch() -> None:
@@ -101,16 +84,16 @@ class Scorer(SupervisedPlugin):
             if not meter.finite:
                 reason = f"its outputs for experience {column} are NaN or infinite"
                 raise refusal("the method diverged", reason, _REMEDY)
-            scores.row[column] = _percent(meter)
+            row[column] = _percent(meter)
             if route:
-                scores.routing.append([routes[index] for index in range(count)])
+                result.routing.append([routes[index] for index in range(count)])
             if tell_task:
-                scores.told_task.append(_percent(told))
+                result.told_task.append(_percent(told))
         if sure:
             pair = torch.cat(sure).cpu(), torch.cat(right).cpu().long()
             error = float(binary_calibration_error(*pair))
-            scores.calibration_error = round(error, _DECIMALS)
-        return scores
+            result.calibration_error = round(error, _DECIMALS)
+        return row
 
     def unknown_auroc(self, strategy: SupervisedTemplate, learned: int) -> float:
         """How well familiarity tells the first ``learned`` experiences from others."""
@@ -132,6 +115,7 @@ class Scorer(SupervisedPlugin):
         after_batch: Callable[[], None],
         batch_statistics: bool = False,
     ) -> None:
+        """Batch statistics are those of batches of the size that was trained on."""
         self._after_batch, self._batch_statistics = after_batch, batch_statistics
         size = strategy.eval_mb_size
         strategy.eval_mb_size = strategy.train_mb_size if batch_statistics else size
