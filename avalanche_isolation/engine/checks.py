@@ -110,15 +110,18 @@ def optimizer_problems(module: nn.Module, optimizer: Any) -> list[Problem]:
     return [Problem("optimizer", reason, "build it from model.parameters()")]
 
 
-def width_problems(head: Head, classes: list[int]) -> list[Problem]:
-    """Check that the head can have an output for each of ``classes``."""
+def width_problems(
+    head: Head, classes: list[int], shared: bool = False
+) -> list[Problem]:
+    """Check that the head, ``shared`` by all tasks or not, can have ``classes``."""
     if not head.axes and head.width <= classes[-1]:
         reason = (
             f"the experience has class {classes[-1]}, but this head has {head.width} "
             "outputs and cannot grow, being shared, tied, frozen or of a fixed shape"
         )
         place = ", ".join(head.paths) or "model"
-        remedy = "build it with an output for every class; give head= all of it or none"
+        other = "shared_head=False" if shared else "head= all of it or none"
+        remedy = f"build it with an output for every class, or give {other}"
         return [Problem(place, reason, remedy)]
     if classes[-1] >= max(len(classes) + _MOST_UNUSED_OUTPUTS, head.width):
         reason = f"the class id {classes[-1]:,} would need a head of as many outputs"

@@ -59,7 +59,7 @@ def rehearse(
         layout = analyse(module, head, calling, shared_head=shared)
         store = TaskStore.open(module, layout, sharing, store.seed)
     classes = list(range(store.layout.head.width)) if classes is None else classes
-    raise_any(width_problems(store.layout.head, classes))
+    raise_any(width_problems(store.layout.head, classes, sharing.shared_head))
     copy = ActiveTask(clone(module), store, 0, classes)
     with torch.enable_grad():
         output = run_on(copy.module.train(), x, store.layout.calling.arguments)

@@ -296,7 +296,8 @@ class IsolatedModel(MultiTaskModule):
             if len(among) > 1 and not self.routes:
                 remedy = f"name one of {among}, or train with router=True"
                 raise refusal("export", "the model has no router", remedy)
-            if len(among) > 1 or calling.inputs or calling.output is not None:
+            plain = not (calling.inputs or calling.arguments) and calling.output is None
+            if len(among) > 1 or not plain:
                 return RoutedGraph(predictor, among).traced()
             task = among[0]
         task = operator.index(task)

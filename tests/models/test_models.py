@@ -4,11 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from avalanche.models import MTSimpleMLP
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from avalanche_isolation import (
     GRAPA,
+    AdaptCL,
     GRAPAPlus,
     IsolatedModel,
     IsolationError,
@@ -157,3 +159,19 @@ def test_the_papers_networks():
     assert sum(IsolatedModel(LightCNN(8)).usage().layer_sizes.values()) == 38_744
     for net in LightCNN(4), LeNet5(), MLP(), ResNet18(4):
         assert net(torch.randn(2, 3, 32, 32)).shape == (2, 10)
+
+
+@pytest.mark.parametrize(("method", "tasks"), [(GRAPAPlus, 1), (AdaptCL, 2)])
+def test_the_export_of_a_multi_head_model_is_called_as_the_model_is(method, tasks):
+    benchmark = h.toy([(0, 1)] * tasks, count=32)
+    model = h.trained(benchmark, MTSimpleMLP(192, 16), method).model.eval()
+    x = h.tensors(benchmark.test_stream[0])[0]
+    torch.testing.assert_close(model.export()(x), model(x))
+
+
+def test_a_shared_head_that_is_too_narrow_names_the_option_that_helps():
+    benchmark = h.two_tasks(count=32)
+    with pytest.raises(IsolationError, match="shared_head=False"):
+        h.trained(benchmark, MTSimpleMLP(192, 16), AdaptCL)
+    model = h.trained(benchmark, MTSimpleMLP(192, 16), AdaptCL, shared_head=False).model
+    assert h.logits(model, benchmark, 0).shape[1] == 3
