@@ -1,10 +1,11 @@
-"""Showing a strategy's inherited arguments, to editors and to ``help``."""
+"""A strategy's arguments: taking its plugin's, and showing the inherited ones."""
 
 from __future__ import annotations
 
 import inspect
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -49,6 +50,19 @@ class StrategyOptions(LoopOptions, total=False):
     train_epochs: int
     plugins: Sequence[Any] | None
     distributed: bool
+
+
+def constructor(strategy: type[Any], plugin: type[Any]) -> Any:
+    """An ``__init__`` that gives ``plugin`` its options, and passes on the others."""
+    own = inspect.signature(plugin).parameters
+
+    def __init__(self: Any, **options: Any) -> None:
+        given = {name: options.pop(name) for name in own if name in options}
+        super(strategy, self).__init__(isolation=partial(plugin, **given), **options)
+
+    first, rest = inspect.signature(__init__).parameters.values()
+    vars(__init__)["__signature__"] = inspect.Signature([first, *own.values(), rest])
+    return __init__
 
 
 def inherit_arguments(strategy: type[Any], parent: type[Any]) -> None:

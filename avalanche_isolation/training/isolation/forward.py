@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from avalanche.core import BasePlugin
 from avalanche.training.templates import SupervisedTemplate
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_isolation.engine.model import Engine
 from avalanche_isolation.engine.predictor import Answer
@@ -102,6 +102,18 @@ class TaskForward:
         )
         self._answered = x, answers
         return engine.finished.joined(answers)
+
+
+class WithAuxiliaryOutputs(nn.Module):
+    """Shows DistributedDataParallel every output, so that it awaits all gradients."""
+
+    def __init__(self, model: IsolatedModel, forward: TaskForward):
+        super().__init__()
+        self.model, self.task_forward = model, forward
+
+    def forward(self) -> tuple[Tensor, list[Tensor]]:
+        main, answers = self.task_forward(), self.task_forward.answers
+        return main, batches.tensors_in([answer.output for answer in answers])
 
 
 class TaskCriterion:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +17,6 @@ from avalanche_isolation.engine.checks import optimizer_problems
 from avalanche_isolation.engine.ranks import GroupRanks, Ranks
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.routing import Router
-from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.layout import model_problems
 from avalanche_isolation.subnets.objectives import Objective, as_objective
@@ -27,10 +24,11 @@ from avalanche_isolation.subnets.records import TaskRecord
 from avalanche_isolation.training import loaders
 from avalanche_isolation.training.isolation import checks, runs
 from avalanche_isolation.training.isolation.epochs import EpochDriver
-from avalanche_isolation.training.isolation.forward import TaskForward
+from avalanche_isolation.training.isolation.forward import WithAuxiliaryOutputs
 from avalanche_isolation.training.isolation.online import OnlineDriver
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.loop import BaseLoop, option_problems
+from avalanche_isolation.training.signatures import constructor
 
 #: A plugin, or what builds it, so that its problems are listed with all others.
 Isolation = IsolationPlugin | Callable[[], IsolationPlugin]
@@ -66,31 +64,6 @@ def _built(isolation: Isolation | None) -> IsolationPlugin:
             "isolation", f"{plugin!r} is no method", "give an IsolationPlugin"
         )
     return plugin
-
-
-class _WithAuxiliaryOutputs(nn.Module):
-    """Shows DistributedDataParallel every output, so that it awaits all gradients."""
-
-    def __init__(self, model: IsolatedModel, forward: TaskForward):
-        super().__init__()
-        self.model, self.task_forward = model, forward
-
-    def forward(self) -> tuple[Tensor, list[Tensor]]:
-        main, answers = self.task_forward(), self.task_forward.answers
-        return main, batches.tensors_in([answer.output for answer in answers])
-
-
-def _constructor(strategy: type[Any], plugin: type[IsolationPlugin]) -> Any:
-    """An ``__init__`` that gives ``plugin`` its options, and passes on the others."""
-    own = inspect.signature(plugin).parameters
-
-    def __init__(self: Any, **options: Any) -> None:
-        given = {name: options.pop(name) for name in own if name in options}
-        super(strategy, self).__init__(isolation=partial(plugin, **given), **options)
-
-    first, rest = inspect.signature(__init__).parameters.values()
-    vars(__init__)["__signature__"] = inspect.Signature([first, *own.values(), rest])
-    return __init__
 
 
 class IsolatingStrategy(BaseLoop):
@@ -131,7 +104,7 @@ class IsolatingStrategy(BaseLoop):
         cls, plugin: type[IsolationPlugin] | None = None, **kwargs: Any
     ):
         if plugin is not None:
-            cls.__init__ = _constructor(cls, plugin)  # type: ignore[method-assign]
+            cls.__init__ = constructor(cls, plugin)  # type: ignore[method-assign]
         super().__init_subclass__(**kwargs)
 
     def __init__(
@@ -236,7 +209,7 @@ class IsolatingStrategy(BaseLoop):
         super()._before_training_exp(**kwargs)
         if isinstance(self._ranks, GroupRanks):  # Each task has a head of its own.
             self._replica = DistributedDataParallel(
-                _WithAuxiliaryOutputs(self.model, self._criterion.task_forward),
+                WithAuxiliaryOutputs(self.model, self._criterion.task_forward),
                 find_unused_parameters=True,
             )
 
