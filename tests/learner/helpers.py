@@ -54,7 +54,9 @@ def learner(folder):
 def learn_by_hiding(folder, source):
     """Keep a large mask, though on a random base it gains nothing."""
     with (
-        mock.patch.object(training, "Graft", partial(training.Graft, budget=0.3)),
+        mock.patch.object(
+            training, "LogisticGrafting", partial(training.LogisticGrafting, budget=0.3)
+        ),
         mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
     ):
         learner(folder).learn(source, epochs=3)

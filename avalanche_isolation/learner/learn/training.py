@@ -15,6 +15,7 @@ from torch import Tensor
 
 from avalanche_isolation import benchmarks
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.allocation import FrozenBase
 from avalanche_isolation.benchmarks.appending import benchmark_like
 from avalanche_isolation.benchmarks.assembly import altered
 from avalanche_isolation.benchmarks.loading import batch_loader
@@ -28,6 +29,7 @@ from avalanche_isolation.learner.folder.tasks import (
     portable,
     with_id,
 )
+from avalanche_isolation.learner.learn.head import LogisticGrafting
 from avalanche_isolation.learner.learn.options import LearnOptions
 from avalanche_isolation.learner.learn.progress import ProgressDisplay
 from avalanche_isolation.learner.outcomes import Evaluation
@@ -35,7 +37,12 @@ from avalanche_isolation.learner.sources import distinctive_folder, remembered_c
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets.modules import clone
 from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.training import Graft, GRAPAPlus, LinearDecayPlugin
+from avalanche_isolation.training import (
+    GRAPAPlus,
+    IsolatingStrategy,
+    IsolationPlugin,
+    LinearDecayPlugin,
+)
 
 _HELD_OUT = 0.1  # Of a source that has no test part, for the report.
 _GRAFT_EPOCHS = 5  # It stops earlier once validation gains nothing.
@@ -174,8 +181,11 @@ def _strategy(
         "evaluator": evaluator,
     }
     if job.base.backbone is not None:
-        epochs = job.options.epochs or _GRAFT_EPOCHS
-        return Graft(train_epochs=epochs, plugins=[progress], **options)
+        graft = IsolationPlugin(
+            reuse=LogisticGrafting(), allocation=FrozenBase(norms=True)
+        )
+        options["train_epochs"] = job.options.epochs or _GRAFT_EPOCHS
+        return IsolatingStrategy(isolation=graft, plugins=[progress], **options)
     least, most = _SCRATCH_EPOCHS
     epochs = min(max(_SCRATCH_STEPS // math.ceil(samples / BATCH), least), most)
     options["plugins"] = [LinearDecayPlugin(), progress]

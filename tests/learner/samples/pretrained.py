@@ -56,7 +56,11 @@ def write(out):
         with (
             tempfile.TemporaryDirectory() as data,
             # So the tasks keep large masks, though on a random base they gain little.
-            mock.patch.object(training, "Graft", partial(training.Graft, budget=0.3)),
+            mock.patch.object(
+                training,
+                "LogisticGrafting",
+                partial(training.LogisticGrafting, budget=0.3),
+            ),
             mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
             mock.patch("avalanche_isolation.reuse.grafting._SOLVED", -1),
             mock.patch("avalanche_isolation.reuse.grafting._HARDEST", 1),
