@@ -145,6 +145,7 @@ class Manifest(_Entry):
     def text(self) -> str:
         """What ``model.json`` holds."""
         content = self.model_dump(mode="json", exclude_defaults=True)
+        content["base"]["modality"] = self.base.modality  # Also if it is the default.
         content = {"format": self.format, "version": self.version} | content
         return json.dumps(content, indent=1, ensure_ascii=False) + "\n"
 

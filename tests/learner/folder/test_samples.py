@@ -49,7 +49,9 @@ def test_a_stored_manifest_is_written_back_as_it_was(version):
     assert len(files) == 5
     for file in files:
         parsed = manifest.Manifest.parse(file.read_bytes(), file.name)
-        assert json.loads(parsed.text()) == json.loads(file.read_bytes())
+        stored = json.loads(file.read_bytes())
+        stored["base"].setdefault("modality", "image")
+        assert json.loads(parsed.text()) == stored
         assert f"v{parsed.version}" == version
 
 
