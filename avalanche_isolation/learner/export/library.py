@@ -160,7 +160,7 @@ def _processor(form: Format, preprocessing: Any) -> Any:
     from PIL import Image
 
     height, width = form.resize_to or form.size
-    settings = {
+    settings: dict[str, Any] = {
         "size": {"shortest_edge": max(height, width)}
         if form.crop
         else {"height": height, "width": width},

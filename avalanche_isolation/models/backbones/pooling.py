@@ -112,7 +112,7 @@ class PooledClassifier(nn.Module):
         pooled = [_pool(m, tokens, places, skipped) for m in self.backbone.pooling]
         logits = self.classifier(self.layers(torch.cat(pooled, 1))[:, : self.width])
         return SequenceClassifierOutput(
-            loss=None if labels is None else F.cross_entropy(logits, labels),  # type: ignore[arg-type]
+            loss=None if labels is None else F.cross_entropy(logits, labels),
             logits=logits,
             hidden_states=getattr(output, "hidden_states", None),
             attentions=getattr(output, "attentions", None),
