@@ -59,6 +59,7 @@ def _family(name: str, titles: str, *sources: str) -> dict[str, Stream]:
 
 
 _MNIST = Stream("", "domain", ("mnist",), channels=1)
+_FASHION = replace(_MNIST, sources=("fashion_mnist",))
 _CUSTOMARY = (0.1307, 0.3081)  # As in Avalanche's own MNIST benchmarks.
 
 STREAMS: dict[str, Stream] = {
@@ -114,6 +115,16 @@ STREAMS: dict[str, Stream] = {
         _MNIST,
         description="MNIST, then permuted, then rotated by 0 to 45 degrees",
         variants=("plain", "permuted", "rotated"),
+    ),
+    "fashion-strong": replace(
+        _FASHION,
+        description="Fashion-MNIST, then permuted, then inverted",
+        variants=("plain", "permuted", "inverted"),
+    ),
+    "fashion-five": replace(
+        _FASHION,
+        description="fashion-strong, then turned on its side, then permuted anew",
+        variants=("plain", "permuted", "inverted", f"{TURNED}90", "permuted"),
     ),
     "domainnet": Stream(
         "DomainNet's first ten classes as sketches, quick drawings and clip art",
