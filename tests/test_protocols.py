@@ -39,7 +39,7 @@ def shrunk(entry):
         entry[grid] = {key: values[-1:] for key, values in entry[grid].items()}
     if entry["name"] in ("cnn", "resnet18"):
         entry["width"] = 2
-    if entry["name"] == "adaptcl":  # Two steps must leave the next domain some weights.
+    if "variant" in entry:  # Two steps of AdaptCL must leave the next domain weights.
         entry["alpha"] = 1
         entry.get("sweep", {}).pop("alpha", None)
     return entry | {key: 1 for key in entry if key == "post_prune_epochs"}

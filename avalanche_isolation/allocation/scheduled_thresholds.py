@@ -1,4 +1,4 @@
-"""RoutedAdaptCL's allocation: thresholds that leave room for later domains."""
+"""Thresholds that rise until a domain keeps only its share of each layer."""
 
 from __future__ import annotations
 
@@ -8,83 +8,87 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from avalanche_isolation.allocation.private_layers import PrivateLayers
-from avalanche_isolation.allocation.thresholds import ThresholdGate, Thresholds
-from avalanche_isolation.subnets.active.gates import Gate, Step
+from avalanche_isolation.allocation.thresholds import RowThresholds
+from avalanche_isolation.subnets.active.gates import Step
 from avalanche_isolation.subnets.active.layers import Layer
-from avalanche_isolation.subnets.active.pruning import cubic, kth_largest
+from avalanche_isolation.subnets.active.pruning import cubic, kth_largest, largest
 from avalanche_isolation.subnets.active.trial import Trial
 
-_INTERVAL = 8  # Steps between two pushes.
-_REACHED_AT = 0.7  # The part of the time after which the goal is the domain's share.
-# Domain i takes 1 / (i + 3) of the room, so 2 / (n + 2) is left after n.
-_FIRST_DIVISOR = 3
+# GRAPAPlus's schedule: two parts of the training time, and the steps between two rises.
+_RISES_FROM, _RISES_UNTIL, _INTERVAL = 0.125, 0.8, 8
+_FIRST_DIVISOR = 3  # With it, 2 / (n + 2) of the weights are free after n domains.
 
 
-class _ScheduledGate(ThresholdGate):
-    """Thresholds on all but the tiny layers, pushed by a loss or towards a goal."""
+def domain_share(trial: Trial) -> float:
+    """The share of the free weights that this domain gets."""
+    return 1 / (trial.subnetwork + _FIRST_DIVISOR)
 
-    stored_attributes: ClassVar = {"scales": "scales", "steps": "steps"}
 
-    def __init__(self, trial: Trial, alpha: float | None):
-        super().__init__(trial, alpha or 0.0)
-        self.has_goal = alpha is None
-        self.share = 1 / (trial.subnetwork + _FIRST_DIVISOR)
-        self.tiny = PrivateLayers(trial, self.share * trial.room)
-        self.scales = {
-            name: float(layer.parameter.detach()[layer.free].abs().mean()) or 1.0
-            for name, layer in self.tiny.others(trial.layers).items()
-            if layer.free.any()
-        }
-        self.free = sum(int(trial.layers[name].free.sum()) for name in self.scales)
-        self.steps = 0
+def free_counts(layers: Mapping[str, Layer]) -> dict[str, int]:
+    """The number of free weights in each layer that has any."""
+    return {name: int(a.free.sum()) for name, a in layers.items() if a.free.any()}
+
+
+class ScheduledThresholds(RowThresholds):
+    """Raises all thresholds of a layer alike, just as far as a schedule needs.
+
+    That is what the sparsity loss does, at a pace that depends on the optimizer and the
+    number of steps. The task's gradient still decides which rows give way. Pruned
+    weights get their gradient too, and may return.
+
+    :param targets: How many free weights each layer keeps in the end.
+    """
+
+    lr_factor = 0.1  # At the full rate, a threshold outruns the weights of its row.
+    stored_attributes: ClassVar = {"steps": "steps"}
+
+    def __init__(self, trial: Trial, targets: Mapping[str, int]):
+        super().__init__(trial)
+        self.targets, self.pruned, self.steps = targets, list(targets), 0
+        self.free = free_counts(trial.layers)
 
     def start(self, layers: Mapping[str, Layer]) -> None:
-        self.tiny.start(layers)
-
-    def forward(
-        self, layer: Layer, reused: Tensor, keep: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        pruned = layer.name in self.scales
-        return super().forward(layer, reused, keep) if pruned else (reused, keep)
-
-    def _push(self, layers: Mapping[str, Layer], progress: float) -> None:
-        """Move all thresholds alike, each at its layer's scale, to meet the goal."""
-        if not (self.has_goal and self.scales):
-            return
-        margins = [
-            ((layers[name].parameter.abs() - self.thresholds[name]) / scale).flatten()
-            for name, scale in self.scales.items()
-        ]
-        free = torch.cat([layers[name].keep.flatten() for name in self.scales])
-        goal = max(round(self.free * cubic(1, self.share, progress)), 1)
-        shift = kth_largest(torch.cat(margins), goal, free)
-        for name, scale in self.scales.items():
-            self.thresholds[name].add_(shift * scale)
+        super().start(layers)
+        for name in self.pruned:
+            layers[name].feedback = True
 
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
         super().step(layers, step)
         if self.steps % _INTERVAL == 0:
-            self._push(layers, step.progress / _REACHED_AT)
+            risen = max(step.progress - _RISES_FROM, 0) / (_RISES_UNTIL - _RISES_FROM)
+            for name, target in self.targets.items():
+                count = max(round(cubic(self.free[name], target, risen)), 1)
+                rise = kth_largest(self.margin(layers[name]), count, layers[name].keep)
+                self.thresholds[name].add_(rise)
         self.steps += 1
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
-        self._push(layers, 1)
-        super().settle({name: layers[name] for name in self.scales})
+        for name, target in self.targets.items():
+            layer = layers[name]
+            layer.set_keep(largest(self.margin(layer), target, layer.keep))
+            layer.feedback = False
 
 
-class ScheduledThresholds(Thresholds, stored_name="ScheduledThresholds"):
-    """Thresholds whose ``alpha="auto"`` leaves room under any optimizer.
+class SmallAdditions(ScheduledThresholds):
+    """An equal share of every layer, and a loss on what a later domain adds to it.
 
-    The sparsity loss pushes all thresholds up alike, and how far depends on the
-    optimizer and the number of steps. ``"auto"`` applies that push directly, just as
-    far as meets a goal that falls to the domain's share. The task's gradient still
-    decides which rows and layers give way. Free weights keep their initial values.
+    Earlier domains see those weights too, so the smaller they are, the less is lost. A
+    layer's term is their sum of squares, over that of its frozen weights.
     """
 
-    online = True
-    retraining = 1 / 9
-    needs_free_weights = False
+    def __init__(self, trial: Trial):
+        share, free = domain_share(trial), free_counts(trial.layers)
+        super().__init__(trial, {n: max(round(share * free[n]), 1) for n in free})
+        # A sum below 1 would make the loss too steep for SGD.
+        self.frozen_squares = [
+            (layer, layer.reused.square().sum().clamp(min=1))
+            for name, layer in trial.layers.items()
+            if name in free and layer.reuses
+        ]
 
-    def gate(self, trial: Trial) -> Gate:
-        return _ScheduledGate(trial, None if self.alpha == "auto" else self.alpha)
+    def penalty(self) -> Tensor | None:
+        terms = [
+            (layer.parameter * layer.gate).square().sum() / frozen
+            for layer, frozen in self.frozen_squares
+        ]
+        return torch.stack(terms).sum() if terms else None

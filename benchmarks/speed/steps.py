@@ -57,7 +57,9 @@ def cnn(data_root: str) -> Ratios:
     """With one epoch a task, the gates act in every step."""
     methods = {
         "fixed gate, cnn": _FIXED_GATE,
-        "thresholds": partial(AdaptCL, shared_head=False, router=False),
+        "thresholds": partial(
+            AdaptCL, variant="paper", shared_head=False, router=False
+        ),
         "learned reuse": partial(GRAPAPlus, router=False, post_prune_epochs=0),
         "thresholds and learned reuse": partial(RoutedAdaptCL, router=False),
     }

@@ -75,7 +75,7 @@ def figures() -> Iterator[tuple[str, Figure]]:
     lenet = summaries_of("adaptcl-lenet", "adaptcl-released")
     full = {s.group.method: s.first for s in lenet}
     curves = {method: result.curves for method, result in full.items()}
-    names = full["adaptcl"].experiences
+    names = full["adaptcl-paper"].experiences
     yield "lenet-curves", plots.plot_accuracy_curves(curves, names)
     shifts = summaries_of("adaptcl-shifts-small")
     small = {(s.group.stream, s.group.method): s.first for s in shifts}

@@ -21,7 +21,8 @@ def _family(summary: Summary) -> str:
 def _published(summary: Summary) -> list[str]:
     """ACC, BWT and FWT, as far as the source has them."""
     study = summary.study.removesuffix("-small").replace("-released", "-lenet")
-    key = [study, summary.group.stream, _family(summary).removesuffix("-released")]
+    method = _family(summary).removesuffix("-released").removesuffix("-paper")
+    key = [study, summary.group.stream, method]
     rows = csv.reader(
         Path(__file__).with_name("published.csv").read_text("utf-8").split("\n")
     )

@@ -1,18 +1,49 @@
-"""AdaptCL, as its paper describes it and as its authors released it."""
+"""AdaptCL: our default, the paper's text, and the authors' released code."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
+
+import torch
 
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.allocation.rising_thresholds import RisingThresholds
-from avalanche_isolation.allocation.thresholds import Thresholds
+from avalanche_isolation.allocation import thresholds
+from avalanche_isolation.allocation.scheduled_thresholds import SmallAdditions
 from avalanche_isolation.reuse import ReuseAll
+from avalanche_isolation.subnets import Gate, Trial
 from avalanche_isolation.subnets.store.sharing import OneView
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
-_VARIANTS = {"paper": Thresholds, "released": RisingThresholds}
+# `alpha="auto"` is this over samples times epochs. The paper's examples have 3 to 14.
+_AUTO_ALPHA = 10
+# Adam and its kin move a threshold as fast as the weights that it should let grow. So
+# under them thresholds learn more slowly, and "auto" pushes harder.
+_ADAPTIVE_LR_FACTOR, _ADAPTIVE_AUTO_ALPHA = 0.1, 60
+
+
+class _ByRow(thresholds.ThresholdPolicy, stored_name="Thresholds"):
+    scheduled = False
+
+    def gate(self, trial: Trial) -> Gate:
+        if self.scheduled:
+            return SmallAdditions(trial)
+        gate = thresholds.RowThresholds(trial, self.alpha_for(trial, _AUTO_ALPHA))
+        if not isinstance(gate.optimizer, torch.optim.SGD):
+            gate.alpha = self.alpha_for(trial, _ADAPTIVE_AUTO_ALPHA)
+            gate.lr_factor = _ADAPTIVE_LR_FACTOR
+        return gate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scheduled": True} if self.scheduled else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scheduled = "scheduled" in state
+
+
+class _ByLayer(thresholds.ThresholdPolicy, stored_name="RisingThresholds"):
+    def gate(self, trial: Trial) -> Gate:
+        return thresholds.LayerThresholds(trial, self.alpha_for(trial, _AUTO_ALPHA))
 
 
 class AdaptCLPlugin(IsolationPlugin):
@@ -21,15 +52,17 @@ class AdaptCLPlugin(IsolationPlugin):
     def __init__(
         self,
         *,
-        variant: Literal["paper", "released"] = "paper",
+        variant: Literal["auto", "paper", "released"] = "auto",
         alpha: float | Literal["auto"] = "auto",
         batch_statistics: bool = False,
         shared_head: bool = True,
     ):
-        if not isinstance(variant, str) or variant not in _VARIANTS:
-            remedy = 'give "paper" or "released"'
+        if variant not in ("auto", "paper", "released"):
+            remedy = 'give "auto", "paper" or "released"'
             raise refusal("variant", f"{variant!r} is not known", remedy)
-        allocation = _VARIANTS[variant](alpha)
+        by_row = _ByRow(alpha)
+        by_row.scheduled = variant == alpha == "auto"
+        allocation = _ByLayer(alpha) if variant == "released" else by_row
         allocation.sharing = OneView(
             shared_head=bool(shared_head), batch_statistics=bool(batch_statistics)
         )
@@ -42,12 +75,15 @@ class AdaptCL(IsolatingStrategy, plugin=AdaptCLPlugin):
     It needs no task label, and it forgets: frozen weights stay exact, but later ones
     add to every output. :class:`RoutedAdaptCL` does not.
 
-    :param variant: ``"paper"`` trains a threshold for each output row, as the paper's
-        text says. ``"released"`` raises one for each layer at a fixed pace, as the
-        authors' code does.
-    :param alpha: The weight of the sparsity loss :math:`\sum e^{-t}`. ``"auto"`` is
-        10 divided by the experience's samples times its epochs under SGD, and six
-        times that under any other optimizer.
+    :param variant: ``"auto"`` raises the thresholds until domain ``i`` keeps
+        ``1 / (i + 3)`` of each layer's free weights, and holds the weights of later
+        domains small. ``"paper"`` raises them by the sparsity loss alone, as the
+        paper's text says. ``"released"`` raises one for each layer at a fixed pace, as
+        the authors' code does. A restored run goes on with the variant that it had.
+    :param alpha: The weight of the sparsity loss :math:`\sum e^{-t}`. A number turns
+        the variant ``"auto"``, which has no such loss, into ``"paper"``. ``"auto"`` is
+        10 divided by the experience's samples times its epochs, or six times that for
+        ``"paper"`` under any optimizer but SGD.
     :param batch_statistics: Normalise each batch by its own statistics in evaluation
         too, as the authors' code does. A prediction then depends on its batch.
     :param shared_head: One head, pruned and frozen like any layer, as in the paper.

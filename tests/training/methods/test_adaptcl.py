@@ -1,22 +1,25 @@
-"""Thresholds, their surrogate gradient, and the two ways to use them."""
+"""Thresholds, their surrogate gradient, and the ways in which they rise."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from avalanche.core import SupervisedPlugin
 
 from avalanche_isolation import AdaptCL, IsolationError, RoutedAdaptCL
-from avalanche_isolation.allocation.thresholds import step
+from avalanche_isolation.allocation.scheduled_thresholds import SmallAdditions
+from avalanche_isolation.allocation.thresholds import UnitStep
 from avalanche_isolation.models import LeNet5
 from avalanche_isolation.training import PackNetStar
 from tests import helpers as h
+from tests.formats import samples
 from tests.zoo import Recurrent
 
 
 def test_the_surrogate_gradient():
     x = torch.tensor([0, 0.1, -0.25, 0.4, -0.7, 1, -1.01, 3], requires_grad=True)
-    mask = step(x)
+    mask = UnitStep.apply(x)
     (3 * mask).sum().backward()
     assert mask.tolist() == [1, 1, 0, 1, 0, 1, 0, 1]
     assert (x.grad / 3).tolist() == pytest.approx([2, 1.6, 1, 0.4, 0.4, 0.4, 0, 0])
@@ -25,7 +28,7 @@ def test_the_surrogate_gradient():
 def test_gradients_of_a_weight_and_its_threshold():
     weight = torch.tensor([[0.5, -0.1]], requires_grad=True)
     threshold = torch.tensor([[0.2]], requires_grad=True)
-    (weight * step(weight.abs() - threshold)).sum().backward()
+    (weight * UnitStep.apply(weight.abs() - threshold)).sum().backward()
     # The slopes are 0.8 at 0.3 and 1.6 at -0.1.
     assert weight.grad[0].tolist() == pytest.approx([1 + 0.5 * 0.8, 0.1 * 1.6])
     assert threshold.grad.item() == pytest.approx(-(0.5 * 0.8 - 0.1 * 1.6))
@@ -57,12 +60,86 @@ def domains(count=2):
 )
 def test_each_experience_starts_at_zero_thresholds(alpha, optimizer, weight):
     start = Start()
-    h.trained(
-        domains(), h.mlp(), AdaptCL, alpha=alpha, optimizer=optimizer, plugins=[start]
-    )
+    options = {"alpha": alpha, "optimizer": optimizer, "plugins": [start]}
+    h.trained(domains(), h.mlp(), AdaptCL, variant="paper", **options)
     assert start.penalties == pytest.approx([weight * (32 + 32 + 5)] * 2, rel=1e-4)
     assert start.largest_free[0] > 0
     assert start.largest_free[1] == 0
+
+
+def shares(model, count):
+    """For each layer, the share of it that each domain owns."""
+    return {
+        name: [(owners == i).float().mean().item() for i in range(count)]
+        for name, owners in model.ownership().items()
+    }
+
+
+@pytest.mark.parametrize("optimizer", [h.sgd, h.adam])
+def test_by_default_every_domain_is_learned_in_its_share_of_each_layer(optimizer):
+    benchmark = domains(3)
+    strategy = h.make(AdaptCL, h.cnn(), optimizer, train_epochs=6)
+    for index, experience in enumerate(benchmark.train_stream):
+        strategy.train(experience)
+        assert h.accuracy(strategy.model.eval(), benchmark, index) > 0.9
+    for owned in shares(strategy.model, 3).values():
+        assert owned == pytest.approx([1 / 3, 1 / 6, 1 / 10], abs=0.005)
+
+
+@pytest.mark.parametrize("optimizer", [h.sgd, h.adam])
+def test_small_additions_change_the_first_domain_less(optimizer, monkeypatch):
+    def change():
+        benchmark = domains()
+        strategy, outputs = h.make(AdaptCL, h.mlp(), optimizer, train_epochs=6), []
+        for experience in benchmark.train_stream:
+            strategy.train(experience)
+            outputs.append(h.logits(strategy.model.eval(), benchmark, 0)[:, :3])
+        return (outputs[1] - outputs[0]).norm()
+
+    held_small = change()
+    monkeypatch.setattr(SmallAdditions, "penalty", lambda self: None)
+    assert held_small < 0.7 * change()
+
+
+def test_the_data_decide_which_rows_give_way(monkeypatch):
+    def kept():
+        model = h.trained(domains(1), h.mlp(), AdaptCL).model
+        sizes = model.export(0)[1].weight.abs()
+        return sizes.masked_fill(sizes == 0, math.inf).amin(1)[sizes.any(1)]
+
+    learned = kept()
+    monkeypatch.setattr(SmallAdditions, "lr_factor", 0)
+    assert learned.std() > 3 * kept().std()  # One threshold cuts all rows alike.
+
+
+def test_a_number_for_alpha_asks_for_the_papers_loss():
+    given, named = (
+        h.trained(domains(), h.mlp(), AdaptCL, alpha=1e-2, **options).model
+        for options in ({}, {"variant": "paper"})
+    )
+    assert h.same_logits(given.eval(), named.eval(), domains())
+
+
+@pytest.mark.parametrize(
+    ("saved", "built"), [("auto", "paper"), ("paper", "auto"), ("auto", "auto")]
+)
+def test_a_restored_run_goes_on_with_its_variant(saved, built, tmp_path):
+    benchmark = domains()
+    first = h.make(AdaptCL, h.mlp(), variant=saved)
+    first.train(benchmark.train_stream[0])
+    first.save(tmp_path / "run")
+    first.train(benchmark.train_stream[1])
+    second = h.make(AdaptCL, h.mlp(), variant=built)
+    second.restore(tmp_path / "run")
+    second.train(benchmark.train_stream[1])
+    assert h.same_logits(first.model.eval(), second.model.eval(), benchmark)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_released_run_goes_on_with_the_papers_variant(version):
+    strategy = h.make(AdaptCL, samples.network())
+    strategy.restore(Path(samples.__file__).parent / version / "AdaptCL.safetensors")
+    assert not strategy._isolation.allocation.scheduled
 
 
 def test_a_higher_alpha_prunes_more():
@@ -95,7 +172,7 @@ def test_a_weight_that_the_released_procedure_zeroed_can_return():
 
 
 def test_unknown_choices_are_refused():
-    with pytest.raises(IsolationError, match='give "paper" or "released"'):
+    with pytest.raises(IsolationError, match='give "auto", "paper" or "released"'):
         h.make(AdaptCL, h.mlp(), variant="code")
     with pytest.raises(IsolationError, match='give "max" or "average"'):
         LeNet5(pooling="mean")
@@ -143,7 +220,7 @@ def test_packnet_star_uses_all_weights_with_a_head_for_each_task():
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [(AdaptCL, {"alpha": 1e-2}), (PackNetStar, {"expected_tasks": 3})],
+    [(AdaptCL, {}), (AdaptCL, {"alpha": 1e-2}), (PackNetStar, {"expected_tasks": 3})],
 )
 def test_under_frozen_norms_a_domain_starts_from_the_last_function(method, options):
     stream, x = domains().train_stream, torch.randn(8, *h.IMAGE)
@@ -165,3 +242,14 @@ def test_routed_adaptcl_leaves_later_domains_room(count, optimizer):
     usage = strategy.model.usage()
     assert usage.used_fraction < 1 - 0.5 * math.pow(0.7, count)
     assert all(task.owned > 0 for task in usage.tasks)
+
+
+def test_routed_adaptcl_divides_its_share_as_the_roots_of_the_layers_sizes():
+    model = h.trained(domains(), h.mlp(), RoutedAdaptCL).model
+    large, small = (
+        torch.tensor([(owners == i).sum() for i in range(2)])
+        for owners in model.ownership().values()
+    )
+    assert (large + small).tolist() == pytest.approx([7168 / 3, 7168 / 6], abs=2)
+    assert small[0] == 682  # Its root would give it more than two shares of 1,024.
+    assert small[1] == 171  # The same of the 342 that are left.

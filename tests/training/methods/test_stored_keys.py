@@ -2,10 +2,7 @@
 
 import pytest
 
-from avalanche_isolation import allocation, reuse
-from avalanche_isolation.allocation.rising_thresholds import RisingThresholds
-from avalanche_isolation.allocation.scheduled_thresholds import ScheduledThresholds
-from avalanche_isolation.allocation.thresholds import Thresholds
+from avalanche_isolation import AdaptCLPlugin, RoutedAdaptCLPlugin, allocation, reuse
 from avalanche_isolation.subnets import Gate
 from avalanche_isolation.subnets.io import files
 from avalanche_isolation.training import IsolatingStrategy, IsolationPlugin, baselines
@@ -31,15 +28,15 @@ POLICIES = {
     "RandomSearch": allocation.RandomSearch,
     "ReuseAll": reuse.ReuseAll,
     "ReuseNone": reuse.ReuseNone,
-    "RisingThresholds": RisingThresholds,
-    "ScheduledThresholds": ScheduledThresholds,
-    "Thresholds": Thresholds,
+    "RisingThresholds": AdaptCLPlugin(variant="released").allocation,
+    "ScheduledThresholds": RoutedAdaptCLPlugin().allocation,
+    "Thresholds": AdaptCLPlugin().allocation,
     "WinningScores": WinningScores,
 }
 #: For each gate of a method: the prefixes of its tensors, and its attributes.
 GATES = {
     "GRAPAPlus": [("", "steps targets"), ("registered", "peak")],
-    "RoutedAdaptCL": [("registered", "scales steps"), ("registered", "peak")],
+    "RoutedAdaptCL": [("registered", "steps"), ("registered", "peak")],
     "Graft": [("scores threshold", "pace rate share steps")],
 }
 PREFIXES = {"LoRA": "down up", "Piggyback": "scores", "SupSup": "scores"}

@@ -1,10 +1,10 @@
 """AdaptCL's thresholds by row, with a switch for each idea of its released code."""
 
 from avalanche_isolation import AdaptCL
-from avalanche_isolation.allocation.thresholds import ThresholdGate, Thresholds, step
+from avalanche_isolation.allocation.thresholds import RowThresholds, ThresholdPolicy
 
 
-class _SwitchedGate(ThresholdGate):
+class _SwitchedGate(RowThresholds):
     def __init__(self, trial, alpha, fixed_pace, zeroing, regrowth):
         super().__init__(trial, alpha)
         self.fixed_pace, self.zeroing, self.regrowth = fixed_pace, zeroing, regrowth
@@ -14,17 +14,17 @@ class _SwitchedGate(ThresholdGate):
             layer.feedback = self.regrowth
         super().start(layers)
 
-    def mask(self, layer):
-        mask = step(layer.parameter.abs() - self.thresholds[layer.name])
-        return mask.detach() if self.fixed_pace else mask
+    def margin(self, layer):
+        margin = super().margin(layer)
+        return margin.detach() if self.fixed_pace else margin
 
     def step(self, layers, step):
         for layer in layers.values() if self.zeroing else ():
-            layer.parameter.mul_(self.mask(layer))
+            layer.parameter.mul_(self.margin(layer) >= 0)
         super().step(layers, step)
 
 
-class _Switched(Thresholds):
+class _Switched(ThresholdPolicy):
     def __init__(self, alpha, *switches):
         super().__init__(alpha)
         self.switches = switches
