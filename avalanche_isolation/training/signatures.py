@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -52,7 +52,7 @@ class StrategyOptions(LoopOptions, total=False):
     distributed: bool
 
 
-def constructor(strategy: type[Any], plugin: type[Any]) -> Any:
+def constructor(strategy: type[Any], plugin: Callable[..., Any]) -> Any:
     """An ``__init__`` that gives ``plugin`` its options, and passes on the others."""
     own = inspect.signature(plugin).parameters
 
