@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from avalanche_isolation._errors import check_count, check_number, raise_any
+from avalanche_isolation.allocation.private_layers import PrivateLayers, spread
 from avalanche_isolation.subnets.active.gates import Gate
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.policy import Policy
+from avalanche_isolation.subnets.active.pruning import kept_counts
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.store.sharing import OwnViews, SharedBase, Sharing
+
+# Tiny layers are chosen before the rate is, so for the share that PackNet's rate leaves.
+_USUAL_SHARE = 0.25
 
 
 class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
@@ -28,12 +34,38 @@ class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
     sharing: Sharing = OwnViews()
 
     def choose(self, trial: Trial) -> float:
-        """The share of each layer's free weights to prune by magnitude, in [0, 1].
+        """The share of the free weights to prune by magnitude, in [0, 1].
 
         ``trial`` holds the unpruned task, after any gates have settled. The rate is
         raised afterwards where the budget needs it.
         """
         return 0.0
+
+    def prepare(self, trial: Trial, layers: Mapping[str, Layer]) -> None:
+        """Change the task's own ``layers``, before it chooses what to reuse."""
+
+    def divide(self, trial: Trial, rate: float) -> Mapping[str, int]:
+        """How many free weights each layer keeps. By default all lose ``rate``."""
+        return {n: round(k * (1 - rate)) for n, k in kept_counts(trial.layers).items()}
+
+
+class SparingSmallLayers(AllocationPolicy):
+    """Prunes once, and takes least from the layers that have least.
+
+    Each task has a private copy of the tiny layers, which is part of its share. The
+    rest of that share is divided as the roots of the other layers' free weights.
+    """
+
+    def prepare(self, trial: Trial, layers: Mapping[str, Layer]) -> None:
+        PrivateLayers(trial, _USUAL_SHARE * trial.room).start(layers, always=True)
+
+    def divide(self, trial: Trial, rate: float) -> Mapping[str, int]:
+        copies = sum(a.keep.numel() for a in trial.layers.values() if a.private)
+        share = (1 - rate) * (trial.available + copies)
+        # The copies never take more than half of it, and a layer gives up no more than
+        # two tasks would take at this rate, so that it never runs out before the others.
+        total = max(share - copies, share / 2)
+        return spread(kept_counts(trial.layers), math.ceil(total), 1 - rate**2)
 
 
 class FromZero(Gate):
@@ -67,7 +99,7 @@ class FrozenBase(AllocationPolicy, stored_name="FrozenBase"):
         self.sharing = SharedBase(norms=norms)
 
 
-class FixedRate(AllocationPolicy, stored_name="FixedRate"):
+class FixedRate(SparingSmallLayers, stored_name="FixedRate"):
     """PackNet's allocation: prune the same share of the free weights for each task.
 
     :param rate: One share, or one for each task, of which the last repeats.
@@ -83,7 +115,7 @@ class FixedRate(AllocationPolicy, stored_name="FixedRate"):
         return float(self.rates[min(trial.subnetwork, len(self.rates) - 1)])
 
 
-class LinearDecay(AllocationPolicy, stored_name="LinearDecay"):
+class LinearDecay(SparingSmallLayers, stored_name="LinearDecay"):
     """Gives each of a known number of tasks an equal share of the weights.
 
     :param expected_tasks: The number of tasks. The last takes all that is left.

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from avalanche_isolation._errors import check_count, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy
-from avalanche_isolation.allocation.private_layers import PrivateLayers
+from avalanche_isolation.allocation.private_layers import PrivateLayers, spread
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import cubic, largest
@@ -20,21 +20,6 @@ _INTERVAL = 8  # Steps between two choices of the mask.
 # In a stream of unknown length, task i leaves room for 1.5 + i / 4 more.
 _TO_COME, _MORE_WITH_EACH = 1.5, 0.25
 _MOST_SHARES = 2  # No layer gives up more than so many times the task's share.
-
-
-def spread(free: Mapping[str, int], total: float, most: float) -> dict[str, int]:
-    """Divide ``total`` among layers as the roots of their free weights.
-
-    A small layer so stays denser than a large one, but gives up no more than the share
-    ``most`` of what it has free.
-    """
-    counts, left = {}, dict(free)
-    for name in sorted(free, key=free.__getitem__):
-        roots = sum(count**0.5 for count in left.values())
-        fair = total * left.pop(name) ** 0.5 / (roots or 1)
-        counts[name] = int(min(fair, max(free[name] * most, min(free[name], 1))))
-        total -= counts[name]
-    return counts
 
 
 class _PruningGate(Gate):

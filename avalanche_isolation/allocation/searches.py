@@ -11,7 +11,7 @@ import torch
 
 from avalanche_isolation._errors import check_number, raise_any
 from avalanche_isolation.allocation.a2c import A2CAgent
-from avalanche_isolation.allocation.base import AllocationPolicy
+from avalanche_isolation.allocation.base import SparingSmallLayers
 from avalanche_isolation.allocation.environment import (
     ALPHA,
     BETA,
@@ -27,7 +27,7 @@ _PROBE_EPOCHS = 0.25  # Of retraining, so that the longest search costs five epo
 _HALVINGS = 6  # They find a rate to within 1/64.
 
 
-class _Search(AllocationPolicy):
+class _Search(SparingSmallLayers):
     holds_out = True
 
     def __init__(

@@ -110,6 +110,8 @@ class TaskTrainer:
                 stacklevel=2,
             )
         release_freed_memory()
+        with self._trial("prepare") as trial, torch.no_grad():
+            self.allocation.prepare(trial, layers)
         if task.store.ledger.owned:
             with self._trial("reuse") as trial:
                 masks = self.ranks.agreed(self.reuse.select(trial))
@@ -232,7 +234,7 @@ class TaskTrainer:
                 rate = self.ranks.agreed(self.allocation.choose(trial))
             place = f"{type(self.allocation).__name__}.choose"
             raise_any(check_number(place, rate, "[0, 1]"))
-            task.prune(rate, setup.budget)
+            task.prune(self.allocation.divide(trial, rate), setup.budget)
             free = task.store.ledger.size - task.store.ledger.owned
             kept = sum(kept_counts(task.layers).values())
             self.record.rate = max(rate, least) if rate else 1 - kept / max(free, 1)

@@ -61,14 +61,14 @@ def kept_counts(layers: Mapping[str, Layer]) -> dict[str, int]:
     }
 
 
-def prune(layers: Mapping[str, Layer], rate: float, room: int) -> None:
-    """Drop the smallest share ``rate`` of each layer's kept weights.
+def prune(layers: Mapping[str, Layer], wanted: Mapping[str, int], room: int) -> None:
+    """Drop each layer's smallest kept weights, until the ``wanted`` number is left.
 
-    The rate rises where more than ``room`` weights would stay. A layer keeps one
+    All numbers fall where more than ``room`` weights would stay. A layer keeps one
     weight at least while there is room, since an empty layer passes nothing on.
     """
     kept = kept_counts(layers)
-    counts = {n: min(k, max(1, round(k * (1 - rate)))) for n, k in kept.items()}
+    counts = {n: min(k, max(1, wanted[n])) for n, k in kept.items()}
     if sum(counts.values()) > room:
         least = int(room >= len(counts))
         share = (room - least * len(counts)) / sum(counts.values())

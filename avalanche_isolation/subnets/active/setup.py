@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -50,6 +50,7 @@ class TrainingSetup:
     :param steps: The number of optimizer steps in an epoch.
     :param groups: The names of the parameters in each of the optimizer's groups.
     :param learning_rates: Those of the groups in the latest step.
+    :param divide: The allocation policy's method of that name.
     :param streaming: The task has no known length, and only its newest samples are at
         hand. ``samples`` and ``steps`` are then nominal.
     """
@@ -67,6 +68,7 @@ class TrainingSetup:
     learning_rates: list[float]
     fitter: Fitter
     budget: float
+    divide: Callable[[Any, float], Mapping[str, int]]
     record: TaskRecord
     streaming: bool = False
 

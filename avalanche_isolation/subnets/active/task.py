@@ -193,9 +193,9 @@ class ActiveTask:
         with in_mode(list(self.module.modules()), False):
             return batches.main_output(self(x, weights))
 
-    def prune(self, rate: float, budget: float) -> None:
-        """Prune each layer's free weights by magnitude, within the budget."""
-        prune(self.layers, rate, self.room(budget))
+    def prune(self, wanted: Mapping[str, int], budget: float) -> None:
+        """Prune each layer's free weights to ``wanted``, within the budget."""
+        prune(self.layers, wanted, self.room(budget))
         self.batches_seen = 0
 
     @torch.no_grad()

@@ -92,9 +92,14 @@ class Trial:
         return self._task.room(self._setup.budget)
 
     @property
+    def available(self) -> int:
+        """How many weights it could own without a budget, beside its private layers."""
+        return min(sum(kept_counts(self.layers).values()), self._task.room(1.0))
+
+    @property
     def min_rate(self) -> float:
         """The lowest pruning rate that the budget allows."""
-        return max(0.0, 1 - self.room / max(sum(kept_counts(self.layers).values()), 1))
+        return max(0.0, 1 - self.room / max(self.available, 1))
 
     @property
     def head(self) -> nn.Linear | None:
@@ -143,8 +148,8 @@ class Trial:
             self._own().layers[name].set_reuse(mask)
 
     def prune(self, rate: float) -> None:
-        """Prune each layer's free weights by magnitude, within the budget."""
-        self._own().prune(rate, self._setup.budget)
+        """Prune the free weights as the task's policy would, within the budget."""
+        self._own().prune(self._setup.divide(self, rate), self._setup.budget)
 
     def fit(
         self, epochs: float, watch: Callable[[dict[str, Tensor]], None] | None = None

@@ -83,6 +83,7 @@ class StrategyLoop:
             learning_rates=[max(g["lr"], g.get("initial_lr", 0)) for g in groups],
             fitter=fitter,
             budget=self.method.budget,
+            divide=self.method.allocation.divide,
             record=TaskRecord(task.index, task.label),
             **data,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing_extensions import Unpack
 
-from avalanche_isolation.allocation import LinearDecay
+from avalanche_isolation.allocation import AllocationPolicy, LinearDecay
 from avalanche_isolation.allocation.base import FromZero
 from avalanche_isolation.reuse import ReuseAll
 from avalanche_isolation.subnets import Gate, Trial
@@ -15,6 +15,9 @@ from avalanche_isolation.training.signatures import StrategyOptions
 
 
 class _EqualShares(LinearDecay, stored_name="_EqualShares"):
+    # All tasks answer with one view, so none can have a layer of its own.
+    prepare, divide = AllocationPolicy.prepare, AllocationPolicy.divide
+
     def gate(self, trial: Trial) -> Gate | None:
         return FromZero() if trial.subnetwork else None
 
