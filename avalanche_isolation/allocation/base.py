@@ -15,7 +15,7 @@ from avalanche_isolation.subnets.active.pruning import kept_counts
 from avalanche_isolation.subnets.active.trial import Trial
 from avalanche_isolation.subnets.store.sharing import OwnViews, SharedBase, Sharing
 
-# Tiny layers are chosen before the rate is, so for the share that PackNet's rate leaves.
+# Tiny layers are chosen before the rate is known, so for PackNet's usual share.
 _USUAL_SHARE = 0.25
 
 
@@ -62,8 +62,8 @@ class SparingSmallLayers(AllocationPolicy):
     def divide(self, trial: Trial, rate: float) -> Mapping[str, int]:
         copies = sum(a.keep.numel() for a in trial.layers.values() if a.private)
         share = (1 - rate) * (trial.available + copies)
-        # The copies never take more than half of it, and a layer gives up no more than
-        # two tasks would take at this rate, so that it never runs out before the others.
+        # The other layers get half of it at least. None gives up more than two tasks
+        # would take at one rate, so none runs out long before the others.
         total = max(share - copies, share / 2)
         return spread(kept_counts(trial.layers), math.ceil(total), 1 - rate**2)
 

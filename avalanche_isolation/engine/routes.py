@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,16 +21,18 @@ from avalanche_isolation.routing.base import (
     working_device,
 )
 from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.active.setup import Batch, Batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.subnets.precision import all_finite, full_precision
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
-#: A route is fitted to about this many samples.
-FIT_SAMPLES = 6000
 _LEAST_CHECKED, _MOST_CHECKED = 16, 256  # A quarter of the samples, within these.
 _RIVALS = 16  # Only the newest are checked, so that a task's time does not grow.
 _CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
+# A cheaper router must give the first task at most this share of the second's samples,
+# which it takes so many to show.
+_TOLERATED, _LEAST_TO_CHOOSE = 0.01, 256
 _WORSE = 0.7  # A rival below this share of the task's score answers differently.
 
 
@@ -43,6 +46,14 @@ class RouteSamples(NamedTuple):
         """Some of the samples."""
         classes = None if self.classes is None else self.classes[rows]
         return RouteSamples([block[rows] for block in self.features], classes)
+
+
+def enough(data: Iterable[Batch], count: int) -> Iterator[Batch]:
+    """Enough batches for ``count`` samples, or all of them."""
+    for x, y in data:
+        yield x, y
+        if (count := count - len(y)) <= 0:
+            break
 
 
 def input_kind(router: Router, store: TaskStore, x: Inputs) -> Any:
@@ -61,15 +72,16 @@ def _fitted(router: Router, kind: Any, samples: RouteSamples) -> Route:
 def fit_route(
     router: Router,
     store: TaskStore,
-    data: Iterable[tuple[Inputs, Tensor]],
+    data: Iterable[Batch],
     objective: Objective,
+    kind: Any = None,
 ) -> tuple[Route, RouteSamples]:
     """Fit a route to one experience, without the samples that would ruin it."""
     first = next(later := iter(data))
-    kind, parts, classes = input_kind(router, store, first[0]), [], []
+    kind, parts, classes = kind or input_kind(router, store, first[0]), [], []
     features = router.features(kind, Network(store)).eval()
     features.to(working_device(first[1].device, features))
-    for x, y in itertools.chain([first], later):
+    for x, y in enough(itertools.chain([first], later), router.samples(kind)):
         parts.append(features_of(features, x))
         classes.append(objective.classes(y))
     blocks = [torch.cat(block).cpu() for block in zip(*parts, strict=True)]
@@ -80,6 +92,56 @@ def fit_route(
         reason = "the inputs' features are NaN, infinite or huge"
         raise refusal("router", reason, "scale the inputs, or give router=False")
     return route, samples
+
+
+def with_cheaper(
+    router: Router, store: TaskStore, route: Route, data: Batches, objective: Objective
+) -> Route:
+    """Give a first task's route a cheaper one, since its samples will not come back."""
+    kind = None if store.subnetworks else router.cheaper(route["kind"], Network(store))
+    if kind is None:
+        return route
+    return {**route, "cheaper": fit_route(router, store, data(), objective, kind)[0]}
+
+
+def chosen_route(
+    router: Router, store: TaskStore, label: int, data: Batches, objective: Objective
+) -> Route | None:
+    """Which of its two routes the first task keeps, given the second task's data.
+
+    Tasks of one label cannot answer without the router, so they keep the better one.
+    """
+    first, *others = store.subnetworks.values()
+    route = dict(first.route or {})
+    if (cheaper := route.pop("cheaper", None)) is None:
+        return first.route
+    if not others and label != first.label:
+        samples = fit_route(router, store, data(), objective, cheaper["kind"])[1]
+        shown = len(samples.features[0]) >= _LEAST_TO_CHOOSE
+        if shown and _taken(router, store, [cheaper], samples)[0] <= _TOLERATED:
+            return cheaper
+    return route
+
+
+def with_first_route(store: TaskStore, route: Route | None) -> TaskStore:
+    """The store with another route for its oldest task."""
+    index, first = next(iter(store.subnetworks.items()))
+    return replace(
+        store, subnetworks={**store.subnetworks, index: replace(first, route=route)}
+    )
+
+
+@torch.no_grad()
+def _taken(
+    router: Router, store: TaskStore, rivals: Sequence[Any], samples: RouteSamples
+) -> Tensor:
+    """The share of a task's unseen samples that each of the routes ``rivals`` takes."""
+    count = min(_MOST_CHECKED, len(samples.features[0]) // 4)
+    unbiased = _fitted(router, rivals[0]["kind"], samples.rows(slice(count, None)))
+    with full_precision(torch.device("cpu")):
+        reader = router.reader([*rivals, unbiased], Network(store))
+        scores = reader.score(samples.rows(slice(count)).features).tasks
+    return (scores[:, :-1] > scores[:, -1:]).float().mean(0)
 
 
 @torch.no_grad()
@@ -95,16 +157,10 @@ def warn_if_confused(
 
     :param score: Gives a subnetwork's score on the newest one's samples.
     """
-    count = min(_MOST_CHECKED, len(samples.features[0]) // 4)
     *older, index = list(store.subnetworks)[-_RIVALS - 1 :]
-    if not older or count < _LEAST_CHECKED:
+    if not older or len(samples.features[0]) // 4 < _LEAST_CHECKED:
         return
-    routes: Sequence[Any] = [store.subnetworks[i].route for i in (*older, index)]
-    unbiased = _fitted(router, routes[-1]["kind"], samples.rows(slice(count, None)))
-    with full_precision(torch.device("cpu")):
-        reader = router.reader([*routes[:-1], unbiased], Network(store))
-        scores = reader.score(samples.rows(slice(count)).features).tasks
-    shares = (scores[:, :-1] > scores[:, -1:]).float().mean(0)
+    shares = _taken(router, store, [store.get(i).route for i in older], samples)
     rival, share = older[int(shares.argmax())], float(shares.max())
     if share >= _CONFUSED and score(rival) < _WORSE * score(index):
         warnings.warn(

@@ -18,8 +18,10 @@ from avalanche_isolation.subnets.store.copies import build_copy, shared_weights
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: What a task stores: the ``kind`` of its inputs, and the router's fit as ``blocks``.
+#: Until a second task has chosen between them, the first also has a ``cheaper`` one.
 Route = Mapping[str, Any]
 
+_FIT_SAMPLES = 6000  # It bounds the time and memory that a route takes to fit.
 _CHUNK = 16  # Feature maps of this many images stay in the processor's cache.
 _OUTLIER = 1e3  # A sample this much larger than the median would ruin any variance.
 
@@ -89,6 +91,18 @@ class Router:
     def accepts(self, kind: Any, x: Inputs) -> bool:
         """Whether :meth:`features` of this kind can take the batch ``x``."""
         return True
+
+    def cheaper(self, kind: Any, network: Network) -> Any:
+        """A kind whose routes are smaller and faster, or ``None``.
+
+        A model changes to it if its first two tasks have different labels, and it tells
+        them apart.
+        """
+        return None
+
+    def samples(self, kind: Any) -> int:
+        """About how many of an experience's samples :meth:`fit` gets."""
+        return _FIT_SAMPLES
 
     def features(self, kind: Any, network: Network) -> nn.Module:
         """A module from a batch of inputs to a list of tensors, each samples by D."""

@@ -24,7 +24,7 @@ from avalanche_isolation.routing.blending import SURE
 from avalanche_isolation.routing.features.frozen_base import BaseFeatures, find_taps
 from avalanche_isolation.routing.features.inputs import ClassFeatures, SummaryFeatures
 from avalanche_isolation.routing.features.kinds import InputKind
-from avalanche_isolation.routing.statistics import InputStatistics
+from avalanche_isolation.routing.statistics import InputStatistics, fit_densities
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.modules import clone
@@ -34,6 +34,9 @@ _LARGEST_SIZE = 1024  # A route of this size already takes 10 MB.
 # filters for each 50 of it, up to 256. So a small network gets a cheap router.
 _SIZE_STEP, _WIDTH_A_STEP, _LARGEST_USUAL_SIZE = 16, 50, 256
 _NETWORK_FEATURES_SIZE = 64  # Of a base or a module, where it only sets the axes.
+# The small router has no class features but the screen's. On validation data, more axes
+# or samples than these gain it under half a point.
+_SMALL, _SMALL_SAMPLES = {"size": 0, "axes": 8}, 1024
 _HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
 _USUAL_TEMPERATURE = 0.1  # Where no task has the classes or samples to measure one.
 _SOFTENING = 0.85  # The subnetworks read the same inputs, so their scores overlap.
@@ -53,15 +56,20 @@ class _UsersFeatures(nn.Module):
 
 
 class _Blocks(nn.Module):
-    """The class features, and then those of the screen if there is one."""
+    """The class features, and then those of the screen if there is one.
 
-    def __init__(self, classes: nn.Module, screen: nn.Module | None):
+    :param classes: ``None`` takes the screen's, side by side.
+    """
+
+    def __init__(self, classes: nn.Module | None, screen: nn.Module | None):
         super().__init__()
         self.classes, self.screen = classes, screen
         self.is_network = getattr(classes, "is_network", False)
 
     def forward(self, x: Inputs) -> list[Tensor]:
-        return [self.classes(x), *([] if self.screen is None else self.screen(x))]
+        blocks = [] if self.screen is None else self.screen(x)
+        own = torch.cat(blocks, 1) if self.classes is None else self.classes(x)
+        return [own, *blocks]
 
 
 class _ClassReader(Reader):
@@ -112,14 +120,15 @@ class _ClassReader(Reader):
         return self._joined(self.scorer(features[0]), *screened)
 
     def _read(self, x: Inputs) -> Reading:
-        if self.screen is None or self.features.screen is None:
+        classes = self.features.classes
+        if self.screen is None or self.features.screen is None or classes is None:
             return super()._read(x)
         # Only samples that the cheap screen leaves in doubt pay for class features.
         screen, sure = self._screened(features_of(self.features.screen, x))
         scores = screen.new_zeros(len(screen), sum(self.sizes))
         if len(rows := (~sure[:, 0]).nonzero()[:, 0]):
             part = batches.select(x, rows.to(batches.main_input(x).device))
-            (features,) = features_of(lambda x: [self.features.classes(x)], part)
+            (features,) = features_of(lambda x: [classes(x)], part)
             scores[rows] = self.scorer(features)
         return self._joined(scores, screen, sure)
 
@@ -143,6 +152,10 @@ def _size_problems(name: str, value: int | None) -> list[Problem]:
 
 class ClassStatistics(Router):
     """A mean for each class, and a covariance that is pooled over all tasks.
+
+    With the default options, a network that is trained on images changes to a far
+    smaller router if its first two tasks have different labels and look unlike each
+    other. Give ``size`` or ``axes`` to keep the large one.
 
     :param features: Where the statistics are kept. ``"inputs"`` takes fixed features of
         the inputs, and ``"base"`` those of a network that no task changes. ``"auto"``
@@ -215,16 +228,25 @@ class ClassStatistics(Router):
         inputs = InputKind.from_dict(kind["inputs"])
         return kind["source"] != "inputs" or inputs.accepts(x)
 
+    def cheaper(self, kind: Any, network: Network) -> Any:
+        # Tasks on a frozen base can be merged, so none may choose for the others.
+        chosen = self.size or self.axes or self.mirror or network.is_base
+        return kind | _SMALL if kind["side"] and kind["screen"] and not chosen else None
+
+    def samples(self, kind: Any) -> int:
+        return super().samples(kind) if kind["size"] else _SMALL_SAMPLES
+
     def features(self, kind: Any, network: Network) -> nn.Module:
         inputs, screen = InputKind.from_dict(kind["inputs"]), None
-        classes: nn.Module
+        classes: nn.Module | None = None
         if self.module is not None:
             classes = _UsersFeatures(self.module)
         elif kind["source"] == "base":
             classes = BaseFeatures(network, kind["taps"])
         else:
-            mirror = kind.get("mirror", False)
-            classes = ClassFeatures(inputs, kind["size"], kind["side"], mirror)
+            if kind["size"]:
+                mirror = kind.get("mirror", False)
+                classes = ClassFeatures(inputs, kind["size"], kind["side"], mirror)
             screen = SummaryFeatures(inputs, kind["side"]) if kind["screen"] else None
         return _Blocks(classes, screen)
 
@@ -247,7 +269,7 @@ class ClassStatistics(Router):
             "has_classes": classes is not None,
             "temperature": gaussians.temperature_of(partial, own[held], ids[held]),
             "familiar": gaussians.familiarity_scale(partial, usual),
-            "screen": InputStatistics().fit(features[1:], classes, None),
+            "screen": fit_densities(features[1:], classes, small=not kind["size"]),
         }
 
     def reader(self, routes: Sequence[Route], network: Network) -> Reader:

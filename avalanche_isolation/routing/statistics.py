@@ -28,6 +28,7 @@ _LEAST_FLOOR, _FLOOR, _MOST_FEATURES_A_SAMPLE = 2e-4, 0.02, 4.0
 # and its weight in the score. Together they keep a route under 100 kB.
 _AXIS_NUMBERS = (32_768, 12_288)
 _BLOCK_WEIGHTS = (1.0, 3.0)
+_FEW_AXIS_NUMBERS = (1_024, 2_048)  # On validation data these tell datasets apart too.
 
 #: For each feature block, ``mean`` (C, D), ``axes`` (C, D, R), ``variances`` (C, R) and
 #: ``rest`` (C), for C components.
@@ -54,6 +55,22 @@ def _fit_component(features: Tensor, numbers: int) -> dict[str, Tensor]:
         "variances": (variances[:rank] + floor).float(),
         "rest": (rest + floor).float(),
     }
+
+
+def fit_densities(
+    features: Sequence[Tensor], classes: Tensor | None, small: bool = False
+) -> _Fit:
+    """Fit one experience. A ``small`` fit keeps few axes."""
+    groups: list[Any] = [slice(None)]
+    if classes is not None:
+        values, counts = classes.unique(return_counts=True)
+        if len(values) == 2 and int(counts.min()) >= _SAMPLES_A_COMPONENT:
+            groups = [classes == value for value in values]
+    fitted, sizes = [], _FEW_AXIS_NUMBERS if small else _AXIS_NUMBERS
+    for block, numbers in zip(features, sizes, strict=False):
+        parts = [_fit_component(block[g], numbers // len(groups)) for g in groups]
+        fitted.append({k: torch.stack([p[k] for p in parts]) for k in parts[0]})
+    return fitted
 
 
 class _Density(nn.Module):
@@ -129,16 +146,7 @@ class InputStatistics(Router):
     def fit(
         self, features: Sequence[Tensor], classes: Tensor | None, kind: Any
     ) -> _Fit:
-        groups: list[Any] = [slice(None)]
-        if classes is not None:
-            values, counts = classes.unique(return_counts=True)
-            if len(values) == 2 and int(counts.min()) >= _SAMPLES_A_COMPONENT:
-                groups = [classes == value for value in values]
-        fitted = []
-        for block, numbers in zip(features, _AXIS_NUMBERS, strict=False):
-            parts = [_fit_component(block[g], numbers // len(groups)) for g in groups]
-            fitted.append({k: torch.stack([p[k] for p in parts]) for k in parts[0]})
-        return fitted
+        return fit_densities(features, classes)
 
     def scorer(self, fits: Sequence[_Fit]) -> nn.Module:
         return _Densities(fits)

@@ -58,7 +58,7 @@ METHODS = {
     "adaptcl-routed": _method("RoutedAdaptCL", "learned sparsity, a view per domain"),
     "packnet-private": _method("IsolatedPackNet", "PackNet with norms per task"),
     "packnet-star": _method("PackNetStar", "PackNet tested with all its weights"),
-    "partition": _method("Partition", "no reuse, one rate, a first layer per task"),
+    "partition": _method("Partition", "PackNet without any reuse of frozen weights"),
     "h2": _method("H2", "reuse by Fisher vote, fixed pruning rate"),
     "growbrain": _method("GrowBrain", "generated gates over the frozen weights"),
     "wsn": _method("WSN", "winning subnetworks: each layer's best-scored weights"),

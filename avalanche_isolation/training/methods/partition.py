@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from typing_extensions import Unpack
 
 from avalanche_isolation.reuse import ReuseNone
-from avalanche_isolation.subnets import Gate, Layer, Trial
 from avalanche_isolation.training.methods.packnet import IsolatedPackNet
 from avalanche_isolation.training.signatures import StrategyOptions
 
-_SMALL = 0.04  # Of the shared weights. Copies of a larger layer would spend the budget.
-
-
-class _PrivateFirstLayer(Gate):
-    def start(self, layers: Mapping[str, Layer]) -> None:
-        first = next(iter(layers.values()))
-        shared = sum(layer.values.numel() for layer in layers.values())
-        if first.values.numel() <= _SMALL * shared:
-            first.make_private()
-
 
 class _NoReuse(ReuseNone, stored_name="_NoReuse"):
-    def gate(self, trial: Trial) -> Gate:
-        return _PrivateFirstLayer()
+    """Saved runs of :class:`Partition` know its policy by this name."""
 
 
 class Partition(IsolatedPackNet):
-    """No reuse, a fixed pruning rate, and a whole first layer for each task.
-
-    A method that reuses weights has to beat this to show that reuse helps. The first
-    layer is the first that the network registers. Its copies count against the
-    budget, so if it has over 4% of the shared weights it is pruned like the others.
+    """PackNet without reuse, which a method must beat to show that reuse helps.
 
     :param rate: The share of the free weights that is pruned, or one for each task.
     :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default
