@@ -224,7 +224,7 @@ class TaskTrainer:
                 rate = self.ranks.agreed(self.allocation.choose(trial))
             place = f"{type(self.allocation).__name__}.choose"
             raise_any(check_number(place, rate, "[0, 1]"))
-            task.prune(self.allocation.divide(trial, rate), setup.budget)
+            task.prune(self.allocation.divide(Trial(task, setup), rate), setup.budget)
             free = task.store.ledger.size - task.store.ledger.owned
             kept = sum(kept_counts(task.layers).values())
             self.record.rate = max(rate, least) if rate else 1 - kept / max(free, 1)
