@@ -7,6 +7,7 @@ import pytest
 import torch
 from avalanche.core import SupervisedPlugin
 from gymnasium.utils.env_checker import check_env
+from torch import nn
 
 from avalanche_isolation import GRAPA, IsolationError
 from avalanche_isolation.allocation import (
@@ -20,6 +21,13 @@ from avalanche_isolation.allocation import (
 )
 from avalanche_isolation.allocation.environment import sample_complexity, separability
 from avalanche_isolation.reuse import GradientVote, ReuseNone, ReusePolicy
+from avalanche_isolation.training import (
+    H2,
+    GrowBrain,
+    IsolatedPackNet,
+    PackNetStar,
+    Partition,
+)
 from tests import helpers as h
 
 
@@ -160,10 +168,57 @@ def test_scheduled_rates(allocation, shares):
     usage = h.trained(
         h.toy(count=16), allocation=allocation, reuse=ReuseNone()
     ).model.usage()
-    for name, size in usage.layer_sizes.items():
-        owned = [task.owned_by_layer[name] / size for task in usage.tasks]
-        assert owned == pytest.approx(shares, abs=0.005)
+    owned = [task.owned / sum(usage.layer_sizes.values()) for task in usage.tasks]
+    assert owned == pytest.approx(shares, abs=0.005)
     assert [task.reused for task in usage.tasks] == [0, 0, 0]
+
+
+def with_a_tiny_layer():
+    """Shared layers of 9, 6,144 and 1,024 weights."""
+    return nn.Sequential(nn.Conv2d(3, 3, 1), *h.mlp())
+
+
+@pytest.mark.parametrize("method", [GRAPA, IsolatedPackNet, H2, GrowBrain, Partition])
+def test_small_layers_are_spared(method):
+    strategy = h.trained(h.two_tasks(), with_a_tiny_layer(), method, router=False)
+    first, second = (strategy.model.export(task)[0].weight for task in range(2))
+    assert (first != second).all() and (first * second).all()
+    assert "0.weight" not in {vote.layer for vote in strategy.records[1].votes}
+    owned, rate = (
+        strategy.model.usage().tasks[0].owned_by_layer,
+        strategy.records[0].rate,
+    )
+    total = owned["2.weight"] + owned["4.weight"]
+    assert total + 9 == pytest.approx((1 - rate) * 7177, abs=2)
+    by_roots = total * 1024**0.5 / (1024**0.5 + 6144**0.5)
+    assert owned["4.weight"] == pytest.approx(
+        min(by_roots, 1024 * (1 - rate**2)), abs=1
+    )
+
+
+def test_a_private_layer_starts_from_the_previous_tasks():
+    benchmark = h.two_tasks()
+    strategy = h.make(h.quick, with_a_tiny_layer(), router=False)
+    strategy.train(benchmark.train_stream[0])
+    still = h.make(h.quick, strategy.model, partial(h.sgd, lr=0))
+    still.train(benchmark.train_stream[1])
+    assert torch.equal(*(still.model.export(task)[0].weight for task in range(2)))
+
+
+def test_private_layers_do_not_use_up_a_long_streams_room():
+    net = nn.Sequential(*h.mlp()[:3], nn.Linear(32, 7), nn.Linear(7, 2))
+    options = {"allocation": FixedRate(0.75), "router": False, "train_epochs": 1}
+    usage = h.trained(h.toy([(0, 1)] * 10, count=16), net, **options).model.usage()
+    assert 1 - usage.used_fraction == pytest.approx(0.75**10, abs=0.003)
+
+
+def test_one_view_has_no_private_layers_and_one_rate():
+    options = {"expected_tasks": 4, "shared_head": False}
+    benchmark = h.toy([(0, 1)], count=16)
+    usage = h.trained(
+        benchmark, with_a_tiny_layer(), PackNetStar, **options
+    ).model.usage()
+    assert list(usage.tasks[0].owned_by_layer.values()) == [2, 1536, 256]
 
 
 class Epochs(SupervisedPlugin):

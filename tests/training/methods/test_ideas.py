@@ -87,17 +87,11 @@ def test_what_a_task_reuses_at_first(method, share, monkeypatch):
     assert reused == pytest.approx(share, abs=0.05)
 
 
-@pytest.mark.parametrize("small", [True, False])
-def test_a_partition_shares_no_weight_and_keeps_a_small_first_layer_whole(small):
-    net = nn.Sequential(*[nn.Conv2d(3, 3, 1)] * small, *h.mlp())
-    model = h.trained(h.two_tasks(), net, Partition, router=False).model
-    first, second = (model.export(task) for task in range(2))
-    if small:
-        assert (first[0].weight != second[0].weight).all()
-        assert (first[0].weight * second[0].weight).all()
-    seen = [network[1 + small].weight != 0 for network in (first, second)]
+def test_a_partition_shares_no_weight():
+    model = h.trained(h.two_tasks(), h.mlp(), Partition, router=False).model
+    seen = [model.export(task)[1].weight != 0 for task in range(2)]
     assert not (seen[0] & seen[1]).any()
-    shares = [mask.float().mean().item() for mask in seen]
+    shares = [task.owned / (224 * 32) for task in model.usage().tasks]
     assert shares == pytest.approx([0.3, 0.21], abs=0.01)
 
 
