@@ -6,6 +6,7 @@ from avalanche_isolation.allocation.base import (
     FixedRate,
     FrozenBase,
     LinearDecay,
+    SparingSmallLayers,
 )
 from avalanche_isolation.allocation.environment import PruningEnv
 from avalanche_isolation.allocation.gradual import GradualPruning
@@ -22,4 +23,5 @@ __all__ = [
     "LinearDecay",
     "PruningEnv",
     "RandomSearch",
+    "SparingSmallLayers",
 ]
