@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from avalanche_isolation._errors import refusal
+from avalanche_isolation.engine.ranks import Ranks
 from avalanche_isolation.routing.base import (
     Network,
     Route,
@@ -21,7 +22,8 @@ from avalanche_isolation.routing.base import (
     working_device,
 )
 from avalanche_isolation.subnets import batches
-from avalanche_isolation.subnets.active.setup import Batch, Batches
+from avalanche_isolation.subnets.active.setup import Batch, Batches, TrainingSetup
+from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.subnets.precision import all_finite, full_precision
@@ -31,7 +33,7 @@ _LEAST_CHECKED, _MOST_CHECKED = 16, 256  # A quarter of the samples, within thes
 _RIVALS = 16  # Only the newest are checked, so that a task's time does not grow.
 _CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
 # A cheaper router must give the first task at most this share of the second's samples,
-# which it takes so many to show.
+# which it takes so many of both to show.
 _TOLERATED, _LEAST_TO_CHOOSE = 0.01, 256
 _WORSE = 0.7  # A rival below this share of the task's score answers differently.
 
@@ -94,41 +96,38 @@ def fit_route(
     return route, samples
 
 
-def with_cheaper(
-    router: Router, store: TaskStore, route: Route, data: Batches, objective: Objective
-) -> Route:
-    """Give a first task's route a cheaper one, since its samples will not come back."""
-    kind = None if store.subnetworks else router.cheaper(route["kind"], Network(store))
-    if kind is None:
-        return route
-    return {**route, "cheaper": fit_route(router, store, data(), objective, kind)[0]}
+def fit_new_route(
+    router: Router, store: TaskStore, data: Batches, objective: Objective
+) -> tuple[Route, RouteSamples]:
+    """Fit a route. A first task also fits a cheaper one, while it has its samples."""
+    route, samples = fit_route(router, store, data(), objective)
+    chooses = not store.subnetworks and len(samples.features[0]) >= _LEAST_TO_CHOOSE
+    if chooses and (kind := router.cheaper(route["kind"], Network(store))):
+        cheaper, _ = fit_route(router, store, data(), objective, kind)
+        route = {**route, "cheaper": cheaper}
+    return route, samples
 
 
-def chosen_route(
-    router: Router, store: TaskStore, label: int, data: Batches, objective: Objective
-) -> Route | None:
-    """Which of its two routes the first task keeps, given the second task's data.
+def choose_first_route(
+    router: Router, task: ActiveTask, setup: TrainingSetup, ranks: Ranks
+) -> TaskStore:
+    """The store in which the first task keeps one route, chosen on ``task``'s data.
 
     Tasks of one label cannot answer without the router, so they keep the better one.
     """
-    first, *others = store.subnetworks.values()
+    store = task.store
+    (index, first), *others = store.subnetworks.items()
     route = dict(first.route or {})
     if (cheaper := route.pop("cheaper", None)) is None:
-        return first.route
-    if not others and label != first.label:
-        samples = fit_route(router, store, data(), objective, cheaper["kind"])[1]
+        return store
+    if not others and task.label != first.label:
+        data, objective = setup.plain(), setup.objective
+        _, samples = fit_route(router, store, data, objective, cheaper["kind"])
         shown = len(samples.features[0]) >= _LEAST_TO_CHOOSE
-        if shown and _taken(router, store, [cheaper], samples)[0] <= _TOLERATED:
-            return cheaper
-    return route
-
-
-def with_first_route(store: TaskStore, route: Route | None) -> TaskStore:
-    """The store with another route for its oldest task."""
-    index, first = next(iter(store.subnetworks.items()))
-    return replace(
-        store, subnetworks={**store.subnetworks, index: replace(first, route=route)}
-    )
+        apart = shown and bool(_taken(router, store, [cheaper], samples) <= _TOLERATED)
+        route = cheaper if ranks.agreed(apart) else route
+    chosen = {index: replace(first, route=route)}
+    return replace(store, subnetworks={**store.subnetworks, **chosen})
 
 
 @torch.no_grad()

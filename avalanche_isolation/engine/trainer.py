@@ -20,7 +20,7 @@ from avalanche_isolation.engine.model import Engine
 from avalanche_isolation.engine.ranks import Ranks
 from avalanche_isolation.engine.scaling import LossScale
 from avalanche_isolation.reuse import ReusePolicy
-from avalanche_isolation.routing.base import Route, Router
+from avalanche_isolation.routing.base import Route
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active import freezing
 from avalanche_isolation.subnets.active.gates import Step
@@ -273,30 +273,25 @@ class TaskTrainer:
         self._check_state()
         fitted_to = None
         if route is None and router is not None and self.engine.finished.routes:
+            if task.store.subnetworks:
+                with self._trial("first route"):
+                    task.store = routes.choose_first_route(
+                        router, task, self.setup, self.ranks
+                    )
             with self._trial("route"):
-                route, fitted_to = self._fit_route(router)
+                route, fitted_to = routes.fit_new_route(
+                    router, task.store, plain, self.setup.objective
+                )
         store = task.finished(
             preprocessing, class_names=class_names, route=self.ranks.agreed(route)
         )
         with self._trial("check"):
-            checked = list(
-                routes.enough(plain(), _CHECK_SAMPLES)
-            )  # Empty after a restore.
+            # There are none after a restore.
+            checked = list(routes.enough(plain(), _CHECK_SAMPLES))
             score = self._check(store, checked) if checked else None
             if score and router is not None and fitted_to is not None:
                 routes.warn_if_confused(router, store, fitted_to, score)
         self.engine.commit(store)
-
-    def _fit_route(self, router: Router) -> tuple[Route, routes.RouteSamples]:
-        task, data, objective = self.task, self.setup.plain, self.setup.objective
-        if task.store.subnetworks:
-            with seeded(*task.store.next_seed, "first route"):
-                first = routes.chosen_route(
-                    router, task.store, task.label, data, objective
-                )
-            task.store = routes.with_first_route(task.store, self.ranks.agreed(first))
-        route, samples = routes.fit_route(router, task.store, data(), objective)
-        return routes.with_cheaper(router, task.store, route, data, objective), samples
 
     @torch.no_grad()
     def _check(

@@ -168,7 +168,8 @@ def test_a_run_resumed_in_a_new_process_is_bit_identical(tmp_path):
 
 def test_a_runs_file_does_not_grow_with_the_data(tmp_path):
     for count in 128, 512:  # Fewer samples would give a route fewer axes.
-        h.trained(h.two_tasks(count=count), method=GRAPA).save(tmp_path / str(count))
+        benchmark = h.two_tasks(count=count, labels=[0, 0])  # With the large router.
+        h.trained(benchmark, method=GRAPA).save(tmp_path / str(count))
     sizes = [(tmp_path / name).stat().st_size for name in ("128", "512")]
     assert abs(sizes[0] - sizes[1]) < 2000  # The number of probes differs.
 

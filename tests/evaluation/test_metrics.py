@@ -108,13 +108,14 @@ def test_every_logger_gets_the_values(tmp_path):
     routes = [model.route(batch(e)[0]) for e in benchmark.test_stream[:2]]
     counts = [r.bincount(minlength=2).tolist() for r in routes]
     assert routing.result().tolist() == counts
+    owned = model.ownership()["hidden1.weight"] >= 0
     expected = {
         f"Routing_Acc/{TEST}": (counts[0][0] + counts[1][1]) / 200,
         f"Used_Fraction/{TRAIN}": 0.75,
         f"Used_Params/{TRAIN}": model.usage().used_params,
         f"Pruning_Rate/{TRAIN}": 0.5,
         f"Reuse/{TRAIN}": 1.0,
-        f"Keep_Ratio/hidden1.weight/{TRAIN}": 0.75,
+        f"Keep_Ratio/hidden1.weight/{TRAIN}": owned.float().mean().item(),
         f"ACC/{TEST}": values[f"ACC/{TEST}"],
     }
     board.writer.flush()
