@@ -112,7 +112,7 @@ def with_head(build):
 
 @pytest.mark.parametrize("name", GROWING)
 def test_a_head_grows_shrinks_and_silences_absent_classes(name, tmp_path):
-    benchmark = h.toy([(0, 1, 2), (1, 6)], count=48)
+    benchmark = h.toy([(0, 1, 2), (1, 6)], count=64)
     criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
     strategy = h.make(
         h.quick, with_head(GROWING[name]), criterion=criterion, router=False
