@@ -94,7 +94,7 @@ class _ClassReader(Reader):
     def encode(self, x: Inputs) -> tuple[list[Tensor], Tensor | None]:
         if not self.reads_head:
             return super().encode(x)
-        features, head_input = self.features.classes.encode(x)  # type: ignore[operator]
+        features, head_input = self.features.classes.encode(x)  # type: ignore[operator, union-attr]
         return [features], head_input
 
     def _screened(self, blocks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
