@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from avalanche_isolation.allocation import scheduled_thresholds as scheduled
-from avalanche_isolation.allocation.gradual import spread
-from avalanche_isolation.allocation.private_layers import PrivateLayers
+from avalanche_isolation.allocation.private_layers import PrivateLayers, spread
 from avalanche_isolation.allocation.thresholds import RowThresholds, ThresholdPolicy
 from avalanche_isolation.reuse import LearnedReuse
 from avalanche_isolation.subnets import Gate, Trial
