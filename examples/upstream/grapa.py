@@ -23,6 +23,7 @@ from avalanche.models import (
 )
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils.data import DataLoader
 
@@ -31,6 +32,7 @@ SHARED_LAYERS = (nn.Linear, _ConvNd, nn.Embedding, nn.RNNBase, nn.MultiheadAtten
 DYNAMIC_HEADS = (IncrementalClassifier, MultiHeadClassifier)
 ETA = 0.6  # A probe that keeps less of the accuracy is punished.
 EXPLORATION = 0.2  # The share of the agent's actions that are uniformly random.
+TINY = 0.04  # Ours: layers that together have this share at most are never pruned.
 VOTE_EPOCHS = 3  # Ours: the fewest in which a majority differs from unanimity.
 HELD_OUT = 0.1  # Ours: the share of an experience that scores the probes.
 DESCRIBED = 256  # Ours: so many held-out samples describe a task to the agent.
@@ -71,9 +73,9 @@ class GRAPAModel(MultiTaskModule):
     """A network that holds one subnetwork for each task label.
 
     The tasks divide the weights of linear, convolutional, embedding, recurrent and
-    attention layers. Each has its own copy of the rest: biases, norms and the head,
-    which is a dynamic classifier or else the last ``nn.Linear``. Finished tasks are
-    computed from records that no optimizer holds, so their outputs never change.
+    attention layers. Each has its own tiny layers, biases, norms and head, which is a
+    dynamic classifier or else the last ``nn.Linear``. Finished tasks are computed
+    from records that no optimizer holds, so their outputs never change.
 
     :param network: A single-head or multi-head classifier.
     :raises ValueError: If its weights cannot be divided.
@@ -86,7 +88,7 @@ class GRAPAModel(MultiTaskModule):
         heads = [n for n, m in modules.items() if isinstance(m, DYNAMIC_HEADS)]
         linear = [n for n, m in modules.items() if isinstance(m, nn.Linear)]
         self.heads = heads or linear[-1:]
-        self.layers = nn.ModuleList()
+        layers = []
         for name, weight in network.named_parameters():
             path, _, leaf = name.rpartition(".")
             computed = leaf in ("weight_v", "weight_orig") or "parametrizations" in path
@@ -97,12 +99,17 @@ class GRAPAModel(MultiTaskModule):
                 )
             shared = isinstance(modules[path], SHARED_LAYERS) and weight.dim() > 1
             if shared and weight.requires_grad and not self._in_head(name):
-                self.layers.append(_SharedWeight(name, weight))
-        if not self.layers:
+                layers.append(_SharedWeight(name, weight))
+        if not layers:
             raise ValueError(
                 "GRAPA has no weights to divide. Give it a network with a trainable "
                 "linear or convolutional layer below the head."
             )
+        layers.sort(key=lambda layer: layer.values.numel())
+        sizes = np.cumsum([layer.values.numel() for layer in layers])
+        tiny = int((sizes <= TINY * sizes[-1]).sum())
+        self.tiny = {layer.name: layer.values.numel() for layer in layers[:tiny]}
+        self.layers = nn.ModuleList(layers[tiny:])
         self.tasks: Dict[int, dict] = {}  # The finished ones, by task label.
         self.initial: Dict[str, Tensor] = {}  # What a task's own tensors start from.
         self.reused: Dict[str, List[int]] = {}  # By the task in training.
@@ -195,12 +202,23 @@ class GRAPAModel(MultiTaskModule):
 
     @torch.no_grad()
     def prune(self, rate: float) -> None:
-        """Set free the share ``rate`` of the trained entries, the smallest first."""
-        for layer, weight in self._weights():
-            count = max(1, round(int(layer.trained.sum()) * (1 - rate)))
+        """Set free the share ``rate`` of the trained entries, the smallest first.
+
+        One rate for all layers would starve the small ones. So the tiny layers' copies
+        count as kept, and the others divide the rest as the roots of their sizes.
+        """
+        free = {layer: int(layer.trained.sum()) for layer in self.layers}
+        copies = sum(self.tiny.values())
+        room = max(sum(free.values()) - len(self.tasks) * copies + copies, copies)
+        total = math.ceil(max((1 - rate) * room - copies, (1 - rate) * room / 2))
+        for layer, weight in sorted(self._weights(), key=lambda pair: free[pair[0]]):
+            roots, own = sum(size**0.5 for size in free.values()), free.pop(layer)
+            # No layer gives more than two tasks would take, lest it run out first.
+            count = int(min(total * own**0.5 / roots, max(own * (1 - rate**2), 1)))
+            total -= count
             sizes = weight.abs().masked_fill(~layer.trained, -1).flatten()
             kept = torch.zeros_like(sizes, dtype=torch.bool)
-            kept[sizes.topk(count).indices] = True
+            kept[sizes.topk(max(count, 1)).indices] = True
             layer.trained = layer.trained & kept.view(weight.shape)
         self.restore_fixed()
         self.pruned = True
@@ -225,6 +243,7 @@ class GRAPAModel(MultiTaskModule):
         for older in list(self.tasks.values())[-1:]:  # Older heads need no new copy.
             known = [(n, t) for n, t in older["own"].items() if n in own]
             own.update({n: t for n, t in known if t.cpu().equal(own[n])})
+        self.initial = {**self.initial, **{name: own[name] for name in self.tiny}}
         owners = {name: [*reused, index] for name, reused in self.reused.items()}
         self.tasks[label] = {"own": own, "owners": owners, "width": width}
 
@@ -456,6 +475,12 @@ class GRAPAPlugin(SupervisedPlugin):
         batches = itertools.chain.from_iterable([strategy.dataloader] * steps)
         means = {layer.name: torch.zeros_like(layer.values) for layer in model.layers}
         model.train()
+        # Statistics from before pruning mislead, so take the mean of these batches.
+        norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            norm.reset_running_stats()
+            norm.momentum = None
         for batch in itertools.islice(batches, steps):
             x, y, *_, labels = (tensor.to(strategy.device) for tensor in batch)
             model.zero_grad()
@@ -465,6 +490,8 @@ class GRAPAPlugin(SupervisedPlugin):
             if optimizer is not None:
                 optimizer.step()
                 model.restore_fixed()
+        for norm, momentum in zip(norms, momenta):
+            norm.momentum = momentum
         return means
 
     @torch.no_grad()

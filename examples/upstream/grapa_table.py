@@ -94,7 +94,9 @@ def isolated(plugin, benchmark, args):
     model = GRAPAModel(light_cnn(args.width))
     accuracies = run(benchmark, range(len(DATASETS)), model, [plugin()], args)
     owners = torch.cat([layer.owner.flatten() for layer in model.layers])
-    return accuracies, float((owners != FREE).float().mean())
+    tiny = sum(model.tiny.values())
+    used = int((owners != FREE).sum()) + len(DATASETS) * tiny
+    return accuracies, used / (len(owners) + tiny)
 
 
 def separate(benchmark, args):

@@ -136,6 +136,14 @@ class GRAPATest(unittest.TestCase):
             strategy.train(experience)
             self.assertTrue(answers(strategy.model, experience)[0].equal(watch.output))
 
+    def test_a_norm_is_frozen_with_the_statistics_of_the_final_weights(self):
+        network = normalised(nn.Linear(64, 4))
+        experience = blobs().train_stream[0]
+        make(network).train(experience)
+        x = torch.stack([sample[0] for sample in experience.dataset]).to(DEVICE)
+        torch.testing.assert_close(network[1].running_mean, network[0](x).mean(0))
+        self.assertEqual(network[1].momentum, 0.1)
+
     def test_the_vote_reuses_what_agrees_in_most_epochs(self):
         benchmark, strategy = blobs(), make(mlp())
         strategy.train(benchmark.train_stream[0])
@@ -158,6 +166,14 @@ class GRAPATest(unittest.TestCase):
         best = max(strategy.grapa.probes[0], key=lambda probe: probe.reward)
         free = (strategy.model.layers[0].owner == FREE).float().mean()
         self.assertAlmostEqual(float(free), best.rate, places=2)
+
+    def test_pruning_spares_small_layers(self):
+        sizes = (2, 4), (4, 100), (100, 64), (64, 2)
+        model = GRAPAModel(nn.Sequential(*(nn.Linear(*size) for size in sizes)))
+        model.prune(0.9)
+        self.assertEqual(model.tiny, {"0.weight": 8})
+        # A tenth of 6,808 less those 8 is 673. The small layer's 19% is its limit.
+        self.assertEqual([int(a.trained.sum()) for a in model.layers], [75, 598])
 
     def test_rewards_and_the_early_exit(self):
         env = PruningEnv(lambda rate: 0.8 * (1 - rate), 0.8, [0, 0, 0], 5, 1.5)
