@@ -1,5 +1,7 @@
 """GRAPA on five tasks of two digits each, with a multi-head network."""
 
+import warnings
+
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.evaluation.metrics import accuracy_metrics, forgetting_metrics
@@ -19,6 +21,7 @@ def digits(rows: slice) -> TensorDataset:
 
 
 def main():
+    warnings.filterwarnings("ignore", "No loggers")
     torch.manual_seed(0)
     # SplitMNIST(5, return_task_id=True) is the same benchmark on larger images.
     train, test = digits(slice(1400)), digits(slice(1400, None))

@@ -5,6 +5,7 @@ the test accuracy after the last task, as a mean over the seeds.
 """
 
 import argparse
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -114,6 +115,7 @@ ROWS = {
 
 
 def main():
+    warnings.filterwarnings("ignore", "No loggers")
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--root", type=Path, default="data", help="the datasets are downloaded here")
