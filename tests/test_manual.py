@@ -69,6 +69,7 @@ def kernel(tmp_path_factory):
     [
         ("quick_start", r"BWT 0\.0\n", 2),
         ("comparison", r"GRAPA +\d+\.\d +0\.0\n", 2),
+        ("avalanche_baselines", r"GRAPA +9\d\.\d +0\.0 +0\.0 ", 1),
         ("routing", r"RoutedAdaptCL +9\d\.\d +0\.0\n", 3),
         ("graft", r"same logits: True\n", 1),
         ("online", r"subnetworks: 3\n", 1),
@@ -80,6 +81,8 @@ def test_a_notebook_runs_and_shows_no_forgetting(name, expected, figures, kernel
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     for cell in notebook.cells if name in ("quick_start", "comparison") else ():
         cell.source = re.sub(r"(train_epochs\W+)[69]", r"\g<1>3", cell.source)
+    for cell in notebook.cells if name == "avalanche_baselines" else ():
+        cell.source = re.sub(r"(SEEDS|TRIALS) = \d", r"\1 = 1", cell.source)
     notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
     client = NotebookClient(notebook, km=kernel)
     client.execute()
