@@ -29,6 +29,7 @@ from benchmarks.speed.timing import Ratios
 _BATCH, _STEPS = 16, 16
 _TRIALS = {
     "avalanche_isolation.reuse": "vote step",
+    "avalanche_isolation.training.methods": "vote step",  # H2 holds its own.
     "avalanche_isolation.allocation": "probe step",
 }
 _PRUNE_IN_STEPS = "GRAPAPlus", "RoutedAdaptCL"
