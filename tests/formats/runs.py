@@ -82,6 +82,16 @@ def online_answers(model):
     return {"routed": model.eval()(x).tolist()}
 
 
+def unlike_images():
+    """Two tasks that are large and unlike enough for the small router."""
+    return h.two_tasks(count=256)
+
+
+@torch.no_grad()
+def small_router_answers(model):
+    return answers(model, torch.arange(3 * 192.0).view(3, *h.IMAGE).square().sin())
+
+
 def write(folder):
     expected = {}
     for method, base in PRETRAINED:
@@ -100,6 +110,9 @@ def write(folder):
         assert len(run.boundaries) == len(run.model.subnetworks) == 1
         run.save(folder / f"{method}-open.safetensors")
         expected[f"{method}-open"] = online_answers(run.model)
+    run = h.trained(unlike_images(), h.mlp(width=8))
+    run.save(folder / "small-router.safetensors")
+    expected["small-router"] = small_router_answers(run.model)
     (folder / "answers.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from avalanche_isolation import IsolatedModel
+from tests import helpers as h
 from tests.formats import runs
 
 HERE = Path(__file__).parent
@@ -66,3 +67,12 @@ def test_a_run_with_an_open_task_answers_the_same_and_goes_on(folder, method):
     assert 640 < strategy.boundaries[1] <= 800  # It still counts the earlier samples.
     for x, y in runs.online_tasks():
         assert (strategy.model.eval()(x).argmax(1) == y).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("v[0-9]/more/small-router.*")))
+def test_a_run_with_the_small_router_answers_the_same_and_goes_on(file):
+    strategy = h.make(h.quick, h.mlp(width=8))
+    strategy.restore(file)
+    check(runs.small_router_answers(strategy.model), file.parent, "small-router")
+    strategy.train(h.toy().train_stream[2])
+    assert strategy.model.usage().router_bytes < 3 * 20_000
