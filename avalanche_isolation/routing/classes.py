@@ -153,10 +153,6 @@ def _size_problems(name: str, value: int | None) -> list[Problem]:
 class ClassStatistics(Router):
     """A mean for each class, and a covariance that is pooled over all tasks.
 
-    With the default options, a network that is trained on images changes to a far
-    smaller router if its first two tasks have different labels and look unlike each
-    other. Give ``size`` or ``axes`` to keep the large one.
-
     :param features: Where the statistics are kept. ``"inputs"`` takes fixed features of
         the inputs, and ``"base"`` those of a network that no task changes. ``"auto"``
         takes the base if there is one. Your own module gets a batch and returns a row
@@ -169,6 +165,9 @@ class ClassStatistics(Router):
         photos, and not digits or letters. It doubles the time that the features take.
     :param screen: With features of the inputs, let :class:`InputStatistics` decide the
         samples that it is sure of. That saves time, and costs up to 100 kB a task.
+    :param shrink: Let a network that is trained on images change to a far smaller
+        router, if its first two tasks have different labels and look unlike each other.
+        A router with ``size``, ``axes`` or ``mirror`` never does.
     """
 
     _stored_name = "ClassStatistics"
@@ -181,6 +180,7 @@ class ClassStatistics(Router):
         axes: int | None = None,
         mirror: bool = False,
         screen: bool = True,
+        shrink: bool = True,
     ):
         problems = _size_problems("size", size) + _size_problems("axes", axes)
         is_module = isinstance(features, nn.Module)
@@ -192,6 +192,7 @@ class ClassStatistics(Router):
         self.source = "module" if is_module else features
         self.size, self.axes = size, axes
         self.mirror, self.screen = bool(mirror), bool(screen)
+        self.shrink = shrink and not (size or axes or mirror)
 
     @property
     def name(self) -> str:
@@ -230,8 +231,8 @@ class ClassStatistics(Router):
 
     def cheaper(self, kind: Any, network: Network) -> Any:
         # Tasks on a frozen base can be merged, so none may choose for the others.
-        chosen = self.size or self.axes or self.mirror or network.is_base
-        return kind | _SMALL if kind["side"] and kind["screen"] and not chosen else None
+        shrinks = self.shrink and not network.is_base
+        return kind | _SMALL if shrinks and kind["side"] and kind["screen"] else None
 
     def samples(self, kind: Any) -> int:
         return super().samples(kind) if kind["size"] else _SMALL_SAMPLES

@@ -1,10 +1,12 @@
 """The default router is small where a stream does not need the large one."""
 
+import numpy as np
 import pytest
 import torch
 
-from avalanche_isolation import IsolatedModel
+from avalanche_isolation import IsolatedModel, Learner
 from avalanche_isolation.routing import ClassStatistics
+from avalanche_isolation.subnets.io import files
 from avalanche_isolation.training import SupSup
 from tests import helpers as h
 
@@ -47,7 +49,7 @@ def test_other_streams_get_exactly_the_large_router(options):
     x = h.tensors(benchmark.test_stream[0])[0]
     default, large = (
         h.trained(benchmark, h.mlp(), router=router, **QUICK).model
-        for router in (True, ClassStatistics(size=32))
+        for router in (True, ClassStatistics(shrink=False))
     )
     assert route_bytes(default) == route_bytes(large) > LARGE
     assert torch.equal(default.route_scores(x), large.route_scores(x))
@@ -55,8 +57,12 @@ def test_other_streams_get_exactly_the_large_router(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"router": ClassStatistics(axes=8)}, {"method": SupSup}],
-    ids=["axes", "base"],
+    [
+        {"router": ClassStatistics(shrink=False)},
+        {"router": ClassStatistics(axes=8)},
+        {"method": SupSup},
+    ],
+    ids=["shrink", "axes", "base"],
 )
 def test_a_chosen_size_and_a_frozen_base_keep_the_large_router(options):
     assert route_bytes(h.trained(stream(), h.mlp(), **QUICK, **options).model) > LARGE
@@ -74,3 +80,18 @@ def test_the_choice_survives_a_restart_and_a_failed_experience(tmp_path):
     assert route_bytes(second.model) == route_bytes(first.model) > LARGE
     second.train(benchmark.train_stream[1])
     assert route_bytes(second.model) < SMALL
+
+
+def test_a_model_folder_keeps_the_large_router(tmp_path):
+    learner, random = (
+        Learner(tmp_path / "model", device="cpu"),
+        np.random.default_rng(0),
+    )
+    for name, low in ("dark", 0), ("light", 150):
+        x = random.integers(low, low + 100, (400, 8, 8, 3), "u1")
+        np.savez(tmp_path / name, x_train=x, y_train=np.arange(400) % 2)
+    sources = sorted(tmp_path.glob("*.npz"))
+    learner.learn(*sources, backbone="mlp", image_size=8, epochs=1)
+    (file,) = (tmp_path / "model").glob("network-*")
+    subnetworks = files.read(file)["model"]["subnetworks"].values()
+    assert [bool(own["route"]["kind"]["size"]) for own in subnetworks] == [True, True]

@@ -35,6 +35,7 @@ from avalanche_isolation.learner.learn.progress import ProgressDisplay
 from avalanche_isolation.learner.outcomes import Evaluation
 from avalanche_isolation.learner.sources import distinctive_folder, remembered_columns
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.modules import clone
 from avalanche_isolation.subnets.randomness import seeded
 from avalanche_isolation.training import (
@@ -117,7 +118,8 @@ def train_task(job: TrainingJob) -> TrainedTask:
 def _model(job: TrainingJob) -> tuple[IsolatedModel, Sequence[int]]:
     """The model to train, and the ids of the task's older parts in it."""
     network, backbone = job.base.network(), job.base.backbone
-    model = IsolatedModel(clone(network))
+    # A folder answers without task labels, and nobody knows what its later tasks are.
+    model = IsolatedModel(clone(network), router=ClassStatistics(shrink=False))
     if job.earlier is None or not job.earlier.names:
         return model, []
     tasks = job.earlier.load(network)
