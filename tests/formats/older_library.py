@@ -55,6 +55,7 @@ def predictions(learner):
 
 # So Graft keeps its masks, though on a random base they gain little.
 @mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9)
+@mock.patch("avalanche_isolation.reuse.Grafting._share", lambda *_: 0.3)
 def write(folder):
     expected = {}
     for method, family in RUNS:
