@@ -11,6 +11,7 @@ from tests import helpers as h
 from tests.formats import bases, older_library
 from tests.formats.test_runs import check
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("transformers")
 versions = pytest.mark.parametrize(
     "folder",

@@ -10,6 +10,7 @@ from avalanche_isolation import IsolatedModel
 from tests import helpers as h
 from tests.formats import runs
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 versions = pytest.mark.parametrize(
     "folder", sorted(HERE.glob("v[0-9]/more")), ids=lambda folder: folder.parent.name

@@ -16,6 +16,7 @@ from avalanche_isolation import GRAPA
 from avalanche_isolation.allocation import a2c, environment
 from tests.helpers import accuracy, benchmark_of, draw, logits, make, toy
 
+pytestmark = pytest.mark.slow
 FOLDER = Path(grapa.__file__).parent
 RATES = 0.2, 0.5, 0.7, 0.8, 0.9, 0.99
 
@@ -84,7 +85,6 @@ def test_the_agents_propose_the_same_rates_for_as_long():
     assert search(grapa.A2CAgent, grapa.PruningEnv) == pytest.approx(ours, abs=1e-3)
 
 
-@pytest.mark.slow
 def test_the_same_accuracy_within_the_noise():
     train, test = (
         [draw(task, range(4), 240, noise=2.5, seed=seed + task) for task in range(3)]
@@ -106,13 +106,11 @@ def test_the_same_accuracy_within_the_noise():
     assert min(theirs) > 0.85 and abs(np.mean(ours) - np.mean(theirs)) < 0.02
 
 
-@pytest.mark.slow
 def test_the_example(capsys):
     runpy.run_path(str(FOLDER / "grapa_example.py"), run_name="__main__")
     assert re.search(r"accuracy: 9\d\.\d%\nforgetting: 0\.0%", capsys.readouterr().out)
 
 
-@pytest.mark.slow
 def test_the_table(tmp_path, monkeypatch, capsys):
     y = np.arange(10) % 2
     x = (200 * y[:, None, None] + np.random.randint(50, size=(10, 8, 8))).astype(

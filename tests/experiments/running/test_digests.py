@@ -15,6 +15,7 @@ from avalanche_isolation.experiments.running import cell_run, digests, import_pa
 from avalanche_isolation.experiments.running.cell_training import CellTraining
 from tests.experiments.helpers import MODEL, STREAM, TINY, cells, command, run, untimed
 
+pytestmark = pytest.mark.slow
 BASE = TINY + STREAM + MODEL
 NETWORK = """
 from functools import partial

@@ -12,6 +12,7 @@ from avalanche_isolation.experiments import load_runs
 from avalanche_isolation.experiments.running.fairness import treat_equally
 from tests.experiments.helpers import DOMAINS, MODEL, STREAM, TINY, cells, run
 
+pytestmark = pytest.mark.slow
 BASE = TINY + STREAM + MODEL
 OWN = """
 import torch

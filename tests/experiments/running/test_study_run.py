@@ -20,6 +20,7 @@ from tests.experiments.helpers import (
     untimed,
 )
 
+pytestmark = pytest.mark.slow
 BASE = TINY + STREAM + MODEL
 BRITTLE = """
 from avalanche_isolation.training.baselines import FineTuning
@@ -216,7 +217,6 @@ def test_only_methods_that_need_it_learn_the_length_of_the_stream(tmp_path):
     assert owned["packnet-star"] == pytest.approx([(192 + 16) * 16 / 3] * 3, rel=0.01)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["domain", "class"])
 def test_every_method_runs_without_task_labels(tmp_path, scenario):
     stream = DOMAINS.replace("}", f', scenario = "{scenario}"}}')
@@ -232,7 +232,6 @@ def test_every_method_runs_without_task_labels(tmp_path, scenario):
         assert learned[0] > 25, summary.group.method
 
 
-@pytest.mark.slow
 def test_joint_training_takes_as_many_steps_and_has_no_transfer(tmp_path):
     ended = run(tmp_path, "curves = true" + BASE + 'methods = ["joint", "naive"]')
     assert ended.status == 0, ended.err

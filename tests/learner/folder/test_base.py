@@ -19,6 +19,7 @@ from tests.experiments.helpers import command
 from tests.learner import helpers as h
 from tests.learner.hub import COMMIT, Hub
 
+pytestmark = pytest.mark.slow
 NAME = "someone/tiny"
 
 

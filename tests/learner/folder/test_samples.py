@@ -14,6 +14,7 @@ from tests.learner import helpers as h
 from tests.learner.samples import pretrained
 from tests.learner.samples.make import inputs
 
+pytestmark = pytest.mark.slow
 VERSIONS = [f"v{version}" for version in range(1, manifest.VERSION + 1)]
 # A change to these needs a new version of the format, with samples of its own.
 KEYS = {

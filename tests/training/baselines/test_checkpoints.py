@@ -9,6 +9,7 @@ import torch
 from avalanche_isolation.subnets.io import files
 from tests.training.baselines import pretrained
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("transformers")
 SAMPLES = Path(__file__).with_name("samples") / "v2"
 every_kind = pytest.mark.parametrize("name", pretrained.OPTIONS)

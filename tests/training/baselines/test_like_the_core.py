@@ -36,6 +36,7 @@ from tests.models import test_structures as structures
 from tests.subnets import test_heads as heads
 from tests.subnets import test_objectives as objectives
 
+pytestmark = pytest.mark.slow
 ALL = [FineTuning, FairLwF, FairEWC, FairPackNet, Independent]
 
 
@@ -271,7 +272,6 @@ def test_a_metric_that_needs_classes_is_refused_for_regression():
         make(FineTuning, h.mlp(), evaluator=accuracy, objective="regression")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ALL)
 @pytest.mark.parametrize("name", ["bert", "vit", "timm"])
 def test_library_models_go_in_as_they_are(kind, name, tmp_path):
