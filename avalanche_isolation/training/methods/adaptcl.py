@@ -61,7 +61,8 @@ class AdaptCLPlugin(IsolationPlugin):
             remedy = 'give "auto", "paper" or "released"'
             raise refusal("variant", f"{variant!r} is not known", remedy)
         by_row = _ByRow(alpha)
-        by_row.scheduled = variant == alpha == "auto"
+        # With a head for each task, the schedule forgets far more than the loss does.
+        by_row.scheduled = variant == alpha == "auto" and bool(shared_head)
         allocation = _ByLayer(alpha) if variant == "released" else by_row
         allocation.sharing = OneView(
             shared_head=bool(shared_head), batch_statistics=bool(batch_statistics)
@@ -87,5 +88,6 @@ class AdaptCL(IsolatingStrategy, plugin=AdaptCLPlugin):
     :param batch_statistics: Normalise each batch by its own statistics in evaluation
         too, as the authors' code does. A prediction then depends on its batch.
     :param shared_head: One head, pruned and frozen like any layer, as in the paper.
-        ``False`` gives each task its own, for streams with task labels.
+        ``False`` gives each task its own, for streams with task labels, and turns the
+        variant ``"auto"`` into ``"paper"``.
     """

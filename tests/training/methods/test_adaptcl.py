@@ -253,3 +253,12 @@ def test_routed_adaptcl_divides_its_share_as_the_roots_of_the_layers_sizes():
     assert (large + small).tolist() == pytest.approx([7168 / 3, 7168 / 6], abs=2)
     assert small[0] == 682  # Its root would give it more than two shares of 1,024.
     assert small[1] == 171  # The same of the 342 that are left.
+
+
+def test_with_a_head_for_each_task_the_default_is_the_papers_variant():
+    benchmark = h.two_tasks(count=32)
+    default, paper = (
+        h.trained(benchmark, h.mlp(), AdaptCL, shared_head=False, **options).model
+        for options in ({}, {"variant": "paper"})
+    )
+    assert h.same_logits(default, paper, benchmark)
