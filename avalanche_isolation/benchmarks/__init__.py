@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .online import online_stream
     from .preparation import prepare
     from .preview import contact_sheet, describe
+    from .sequences import texts_of
 
 __all__ = [
     "appended_benchmark",
@@ -19,6 +20,7 @@ __all__ = [
     "named_benchmark",
     "online_stream",
     "prepare",
+    "texts_of",
 ]
 __getattr__, __dir__ = lazy_names(
     __name__,
@@ -28,4 +30,5 @@ __getattr__, __dir__ = lazy_names(
     describe="preview",
     online_stream="online",
     prepare="preparation",
+    texts_of="sequences",
 )

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._errors import Problem, check_choice, raise_any, refusal
+from ..models.backbones.text import stored_tokenizer
 from .assembly import assemble
 from .catalog import OBJECTIVES, SCENARIOS
 from .info import Benchmark
 from .options import Earlier, Options
-from .preparation import check_transform, stored_tokenizer
+from .preparation import check_transform
 from .sources.targets import name_of
 
 if TYPE_CHECKING:
     from ..models import IsolatedModel
 
-_FIXED = ("image_size", "channels", "max_length", "first_label")
+_FIXED = ("image_size", "channels", "max_length", "max_answer_length", "first_label")
 
 
 def appended_benchmark(
@@ -106,6 +107,6 @@ def _place(
         reason = f"label {joined} has several classes of one name, so none can match"
         remedy = "give scenario='class' to add them as new ones"
         raise refusal("classes", reason, remedy)
-    following = 1 + max(c for s in own for c in s.classes)
+    following = 1 + max((c for s in own for c in s.classes), default=-1)
     earlier = Earlier(model.preprocessing, joined, names, following)
     return scenario or ("class" if repeats else "domain"), earlier

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -13,6 +14,8 @@ import torch
 from numpy.random import RandomState
 
 from .._errors import Problem, raise_any, refusal
+from ..models.backbones import load_tokenizer
+from ..models.sequences.formats import PromptFormat, WordFormat
 from .catalog import TURNED
 from .datasets import Rows, StreamDataset
 from .info import Benchmark, BenchmarkInfo
@@ -20,11 +23,13 @@ from .options import Options
 from .preparation import alteration, image_preprocessing, scaling
 from .rendering import Renderer, rotated
 from .selection import Selection, select
+from .sequences import Sequences, answer_notes, tag_ids
 from .sources.source import listed, sorted_classes
-from .tokens import Tokenizer, as_tokenizer
+from .tokens import Tokenizer, Tokens, as_tokenizer
 
 _MAX_SAMPLES = 200_000_000  # Each takes about 30 bytes of row numbers and labels.
 _PERMUTING = 4  # Names its random numbers. Those of 0 to 3 choose the rows.
+_Reader = Tokenizer | PromptFormat | WordFormat
 
 
 class _Experience(NamedTuple):
@@ -43,7 +48,7 @@ def assemble(options: Options, problems: Sequence[Problem] = ()) -> Benchmark:
     experiences = _experiences(selections, options)
     notes = [note for selection in selections for note in selection.notes]
     ids = _class_ids(experiences, options)
-    if options.scenario == "domain":
+    if options.scenario == "domain" and not options.goal.per_token:
         notes += _compare_domains(selections, options)
     tokenizer, preprocessing = _preprocessing(selections, options)
 
@@ -55,8 +60,7 @@ def assemble(options: Options, problems: Sequence[Problem] = ()) -> Benchmark:
         for stream, (contents, *_) in experience.selection.portions.items():
             rows, targets = _own_rows(experience, stream, own, options)
             if tokenizer:
-                texts = [contents.inputs[row] for row in rows]
-                inputs: Any = tokenizer.tokens(experience.name, texts)
+                inputs: Any = _tokens(tokenizer, experience, stream, rows, own)
                 rows = np.arange(len(rows))
             else:
                 inputs = _renderer(contents.inputs, experience, preprocessing, options)
@@ -66,6 +70,9 @@ def assemble(options: Options, problems: Sequence[Problem] = ()) -> Benchmark:
         if count := sum(map(altered, newest)):
             said = alteration(count, sum(map(len, newest)), preprocessing)
             notes.append(f"{experience.name}: {said}")
+        if options.goal.per_token:
+            parts: Any = [dataset.direct.renderer for dataset in newest]  # type: ignore[union-attr]
+            notes += [f"{experience.name}: {note}" for note in answer_notes(parts)]
     for note in notes:
         warnings.warn(note, stacklevel=3)
     first = datasets["train"][0]
@@ -77,12 +84,25 @@ def assemble(options: Options, problems: Sequence[Problem] = ()) -> Benchmark:
             for own, experience in zip(ids, experiences, strict=True)
         ),
         preprocessing=preprocessing,
-        input_shape=(tokenizer.max_length,) if tokenizer else _shape(first, options),
+        input_shape=(preprocessing["max_length"],)
+        if tokenizer
+        else _shape(first, options),
         sources=tuple(selection.info for selection in selections),
         notes=tuple(notes),
         objective=options.objective,
     )
     return Benchmark(info, datasets)
+
+
+def _tokens(
+    tokenizer: _Reader, experience: _Experience, stream: str, rows: Any, ids: list[int]
+) -> Tokens | Sequences:
+    contents = experience.selection.portions[stream].contents
+    texts = [contents.inputs[row] for row in rows]
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.tokens(experience.name, texts)
+    tags = dict(zip(experience.classes.values(), ids, strict=True))
+    return Sequences.of(tokenizer, texts, (contents.labels[row] for row in rows), tags)
 
 
 def altered(dataset: Any) -> int:
@@ -96,7 +116,7 @@ def _experiences(selections: list[Selection], options: Options) -> list[_Experie
     counts = options.for_each_source("splits")
     for selection, count in zip(selections, counts, strict=True):
         names, title = selection.names, selection.info.name
-        if count > len(names):
+        if count > max(len(names), 1):
             reason = f"its {len(names)} classes cannot fill {count} experiences"
             problems.append(Problem(title, reason, f"ask for at most {len(names)}"))
         views = list(product(variants, np.array_split(list(names), count)))
@@ -141,6 +161,16 @@ def _own_rows(
 def _class_ids(experiences: list[_Experience], options: Options) -> list[list[int]]:
     """Number each experience's classes, as the scenario asks."""
     earlier, each = options.earlier, [experience.classes for experience in experiences]
+    if options.goal.per_token:
+        every = [name for own in each for name in own.values()]
+        shared = options.scenario == "domain"
+        numbered = [
+            tag_ids(every if shared else own.values(), earlier.names) for own in each
+        ]
+        return [
+            [ids[n] for n in own.values()]
+            for ids, own in zip(numbered, each, strict=True)
+        ]
     if not options.goal.has_classes:
         return [list(classes) for classes in each]
     split = max(options.for_each_source("splits")) > 1
@@ -182,10 +212,14 @@ def _compare_domains(selections: list[Selection], options: Options) -> list[str]
 
 def _preprocessing(
     selections: list[Selection], options: Options
-) -> tuple[Tokenizer | None, dict[str, Any]]:
+) -> tuple[_Reader | None, dict[str, Any]]:
     """Any tokenizer, and how inputs are prepared. A trained model's way goes on."""
-    stored, backbone, tokenizer = options.earlier.preprocessing, options.backbone, None
-    if options.modality == "text":
+    stored, backbone = options.earlier.preprocessing, options.backbone
+    tokenizer: _Reader | None = None
+    if options.goal.per_token:
+        tokenizer = _sequence_format(options)
+        own = dict(tokenizer.rules)
+    elif options.modality == "text":
         rules = stored or (vars(backbone) if backbone else {})
         tokenizer = as_tokenizer(options.tokenizer, options.max_length, rules)
         own = tokenizer.preprocessing
@@ -205,6 +239,18 @@ def _preprocessing(
     if backbone:
         own |= {"backbone": backbone.name, "revision": backbone.revision}
     return tokenizer, {**stored, **own}
+
+
+def _sequence_format(options: Options) -> PromptFormat | WordFormat:
+    tokenizer, generates = options.tokenizer, options.goal.generates
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.path.expanduser(tokenizer))
+    if stored := options.earlier.preprocessing:
+        return (PromptFormat if generates else WordFormat)(tokenizer, stored)
+    given = options.backbone, tokenizer, options.max_length
+    if generates:
+        return PromptFormat.of(*given, options.max_answer_length)
+    return WordFormat.of(*given)
 
 
 def _shape(dataset: StreamDataset, options: Options) -> tuple[int, ...]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 SCENARIOS = ("task", "domain", "class")
-OBJECTIVES = ("classification", "regression", "multilabel", "segmentation")
+OBJECTIVES = (
+    *("classification", "regression", "multilabel", "segmentation"),
+    *("generation", "tagging"),
+)
 TURNED = "turned by "  # A variant, which ends in its angle.
 
 

@@ -24,8 +24,10 @@ from avalanche.benchmarks.utils.classification_dataset import (
 from avalanche.benchmarks.utils.transforms import MultiParamTransformCallable
 from torch.utils.data import default_collate
 
+from ..subnets.batches import map_tensors
 from ..subnets.objectives import Objective
 from .rendering import Renderer
+from .sequences import Sequences
 from .tokens import Tokens
 
 
@@ -33,7 +35,7 @@ from .tokens import Tokens
 class Rows:
     """Rows of one source, with their targets and their task label."""
 
-    renderer: Renderer | Tokens
+    renderer: Renderer | Tokens | Sequences
     rows: np.ndarray
     targets: np.ndarray
     task: int
@@ -52,7 +54,7 @@ class Rows:
     def one(self, at: int) -> tuple[Any, Any]:
         """Return ``(x, y)`` for one position. A class is a plain ``int``."""
         x, masks = self.renderer.render([self.rows[at]])
-        x = {key: part[0] for key, part in x.items()} if isinstance(x, dict) else x[0]
+        x = map_tensors(lambda part: part[0], x)
         if masks is not None:
             return x, masks[0]
         target = self.targets[at]
@@ -80,15 +82,17 @@ class Sample(Sequence[Any]):
         return repr(self[:])
 
 
-def _collate(join: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+def _collate(renderer: Renderer | Tokens | Sequences, samples: list[Any]) -> Any:
     source = getattr(samples[0], "source", None)
     if all(
         type(sample) is Sample and sample.source is source and sample.values is None
         for sample in samples
     ):
         return samples[0].source.batch([sample.at for sample in samples])
-    inputs, *others = zip(*map(list, samples), strict=True)
-    return [join(list(inputs)), *(default_collate(list(part)) for part in others)]
+    inputs, *others = map(list, zip(*map(list, samples), strict=True))
+    if isinstance(renderer, Sequences):
+        return [*renderer.join(inputs, others[0]), *map(default_collate, others[1:])]
+    return [renderer.join(inputs), *map(default_collate, others)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +153,7 @@ class StreamDataset(TaskAwareSupervisedClassificationDataset):
                 DataAttribute([rows.task] * len(rows), "targets_task_labels", True),
             ],
             frozen_transform_groups=TransformGroups(transforms),
-            collate_fn=partial(_collate, rows.renderer.join),
+            collate_fn=partial(_collate, rows.renderer),
         )._with_groups(groups)
         return dataset if training else dataset.eval()
 

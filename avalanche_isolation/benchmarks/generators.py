@@ -37,6 +37,7 @@ def heterogeneous_benchmark(
     objective: str = "classification",
     tokenizer: Any = None,
     max_length: int | None = None,
+    max_answer_length: int | None = None,
     text_column: str | Sequence[str | None] | None = None,
     label_column: str | Sequence[str | None] | None = None,
     backbone: str | os.PathLike[str] | Backbone | None = None,
@@ -90,16 +91,19 @@ def heterogeneous_benchmark(
     :param objective: What ``y`` is in a batch ``[x, y, t]``. ``"classification"``:
         int64 ``(N,)``. ``"regression"``: float32 ``(N, K)``. ``"multilabel"``: float32
         zeros and ones, ``(N, K)``. ``"segmentation"``: int64 ``(N, H, W)``, where 255
-        is ignored.
+        is ignored. ``"generation"`` and ``"tagging"``: int64 ``(N, T)``, the
+        tokens of an answer or the tags of words, where -100 is ignored. These two read
+        tables, and need a ``backbone``.
     :param tokenizer: For tables of text: a Hugging Face tokenizer, a model's name or
         folder, or a function from a list of texts to a dict of padded tensors. A
         batch's ``x`` is then a dict, padded to the batch's longest text.
     :param max_length: The most tokens kept of each text. By default it is the model's
         own limit, or 128 for a tokenizer that states none. A note counts the texts
         that were cut.
+    :param max_answer_length: The same for answers in generation; 128 by default.
     :param text_column: The column of texts, if its name does not make it evident; or a
         name or ``None`` for each source.
-    :param label_column: The same for the labels, in tables of texts or of images.
+    :param label_column: The same for labels, answers or tags, in tables.
     :param backbone: A published model's name, a model's folder, or a
         :class:`~avalanche_isolation.models.Backbone`. Inputs get its size, crop and
         normalisation, or its tokenizer.

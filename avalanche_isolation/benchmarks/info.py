@@ -76,7 +76,7 @@ class Benchmark(CLScenario):
     ):
         self.info = info
         self.n_experiences = len(info.names)
-        self.n_classes = 1 + max(map(max, info.class_names))
+        self.n_classes = 1 + max((i for n in info.class_names for i in n), default=-1)
         super().__init__([self._stream(*pair) for pair in datasets.items()])
 
     def _stream(self, name: str, datasets: Sequence[StreamDataset]) -> EagerCLStream:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..subnets.batches import map_tensors
 from .datasets import Rows, StreamDataset
 
 
@@ -35,7 +36,11 @@ class Batches:
             order = torch.randperm(count, device="cpu").numpy()
         for start in range(0, len(self) * size, size):
             batch = self.source.batch(order[start : start + size])
-            yield list(map(_pinned, batch)) if self.pin_memory else batch
+            yield (
+                map_tensors(lambda t: t.pin_memory(), batch)
+                if self.pin_memory
+                else batch
+            )
 
 
 def can_slice(dataset: Any) -> bool:
@@ -78,9 +83,3 @@ def _can_pin() -> bool:
         and torch.accelerator.is_available()
         and not torch.backends.mps.is_available()
     )
-
-
-def _pinned(part: Any) -> Any:
-    if isinstance(part, dict):
-        return {key: tensor.pin_memory() for key, tensor in part.items()}
-    return part.pin_memory()

@@ -26,7 +26,7 @@ _IMAGE_SIZE = 32  # That of CIFAR, which the papers' networks are made for.
 _MOST_CACHED = 2**30  # The bytes of one source, unless the user asks for the cache.
 _TRANSFORMS = ("train_transform", "eval_transform")
 _FOR_TEXT = ("max_length", "text_column")
-_FOR_IMAGES = ("image_size", "channels", "augment", "objective", "cache", *_TRANSFORMS)
+_FOR_IMAGES = ("image_size", "channels", "augment", "cache", *_TRANSFORMS)
 _CHOICES: dict[str, Sequence[Any]] = {
     "scenario": SCENARIOS,
     "objective": OBJECTIVES,
@@ -40,6 +40,7 @@ _RANGES = {
     "test_limit": (1, math.inf),
     "first_label": (0, _MAX_CLASSES),
     "max_length": (1, MOST_TOKENS),
+    "max_answer_length": (1, MOST_TOKENS),
 }
 
 
@@ -87,6 +88,7 @@ class Options:
     objective: str = "classification"
     tokenizer: Any = None
     max_length: int | None = None
+    max_answer_length: int | None = None
     text_column: str | Sequence[str | None] | None = None
     label_column: str | Sequence[str | None] | None = None
     backbone: Any = None
@@ -211,6 +213,15 @@ class Options:
                 yield Problem(name, "is for images, not for text", "leave it out")
             elif given:
                 yield Problem(name, "is for text", "leave it out, or pass a tokenizer")
+        if text and not (self.goal.has_classes or self.goal.per_token):
+            yield Problem("objective", "is for images, not for text", "leave it out")
+        known = self.earlier.preprocessing or self.backbone
+        if self.goal.per_token and not (text and known):
+            reason = f"{self.objective} needs to know the model that reads the texts"
+            yield Problem("objective", reason, "pass a model for text as backbone=")
+        if self.max_answer_length is not None and not self.goal.generates:
+            remedy = "leave it out, or pass objective='generation'"
+            yield Problem("max_answer_length", "is for generation", remedy)
         named = isinstance(self.tokenizer, str | os.PathLike)
         if text and not (named or callable(self.tokenizer)):
             remedy = "give a tokenizer, a function, or a model's name or folder"

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,13 @@ from torch import Tensor
 
 from .._errors import IsolationError, refusal
 from .._files import user_path
-from ..models.backbones import load_tokenizer
+from ..models.backbones.text import stored_tokenizer
+from ..models.sequences.formats import PromptFormat, WordFormat, cut_note
 from .sources.images import Format, to_pixels, upright
 from .sources.source import plain_text
 from .tokens import as_tokenizer
 
 Transform = Callable[[Any], Any]
-_cached_tokenizer = lru_cache(maxsize=8)(load_tokenizer)
 
 
 def prepare(
@@ -55,8 +54,8 @@ def prepare(
 def alteration(count: int, total: int, preprocessing: Mapping[str, Any]) -> str:
     """Say that ``count`` texts were cut, or images stretched."""
     share = f"{count:,} of {total:,}"
-    if length := preprocessing.get("max_length"):
-        return f"{share} texts were cut to {length:,} tokens, the max_length"
+    if preprocessing.get("max_length"):
+        return cut_note(count, total, "texts", preprocessing)
     return f"{share} images were too wide or tall to crop, and were stretched whole"
 
 
@@ -110,16 +109,6 @@ def check_transform(
     if transform is None and (name := preprocessing.get("eval_transform")):
         reason = f"the benchmark used {name}, and no code is stored"
         raise refusal(option, reason, f"pass it as {option}=")
-
-
-def stored_tokenizer(preprocessing: Mapping[str, Any], trust: bool = False) -> Any:
-    """Load the tokenizer that a benchmark used, by its name."""
-    name = preprocessing["tokenizer"]
-    if not preprocessing.get("by_name", True):
-        reason = f"the benchmark used {name}, and no code is stored"
-        raise refusal("tokenizer", reason, "pass it as tokenizer=")
-    own = name == preprocessing.get("backbone") and not os.path.isdir(name)
-    return _cached_tokenizer(name, preprocessing["revision"] if own else None, trust)
 
 
 def image_preprocessing(form: Format, mean: Any, std: Any) -> dict[str, Any]:
@@ -226,6 +215,14 @@ def _texts(
         raise refusal("inputs", reason, "give strings")
     if tokenizer is None:
         tokenizer = stored_tokenizer(preprocessing, trust)
+    texts = list(map(plain_text, texts))
+    if "stop_token" in preprocessing:
+        encoded = (form := PromptFormat(tokenizer, preprocessing)).inputs(texts)
+        return form.batch(encoded.ids), sum(encoded.cut)
+    if "words" in preprocessing:
+        words = WordFormat(tokenizer, preprocessing)
+        encoded, _ = words.inputs([text.split() for text in texts])
+        return words.batch(encoded.ids), sum(encoded.cut)
     reader = as_tokenizer(tokenizer, preprocessing["max_length"], preprocessing)
-    tokens = reader.tokens("the inputs", list(map(plain_text, texts)))
+    tokens = reader.tokens("the inputs", texts)
     return tokens.render(np.arange(len(texts)))[0], int(tokens.altered.sum())

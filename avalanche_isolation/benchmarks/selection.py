@@ -13,6 +13,7 @@ from .._files import readable, user_path
 from .decoding import Contents, read_contents
 from .info import SourceInfo
 from .options import Options
+from .sequences import tag_names
 from .sources import targets
 from .sources.labelled_tables import Reading
 from .sources.labels import as_whole_number, respelled
@@ -121,6 +122,9 @@ def _select(source: Source, wanted: Sequence[str], options: Options) -> Selectio
         raise refusal(source.name, reason, "check its files and classes")
     if options.goal.has_classes:
         names, values = targets.class_outputs(labels, wanted or source.classes)
+    elif options.goal.per_token:
+        names = {} if options.goal.generates else tag_names(labels)
+        values = [np.zeros(len(split), np.int64) for split in labels]
     elif options.goal.per_pixel:
         names, values = targets.mask_outputs(source, [p.inputs.masks for p in parts])
     else:
@@ -139,7 +143,7 @@ def _select(source: Source, wanted: Sequence[str], options: Options) -> Selectio
     notes = [*source.notes]
     if unreadable:
         notes.append(f"skipped {len(unreadable)} unreadable {options.modality}(s)")
-    notes += _absences(names, portions, options)
+    notes += () if options.goal.per_token else _absences(names, portions, options)
     notes += _copies(first_copies, labels[0], options.modality)
     notes += _overlaps(source, portions, options.modality)
     sizes = {"valid": 0} | {stream: len(p.rows) for stream, p in portions.items()}

@@ -114,6 +114,8 @@ def width_problems(
     head: Head, classes: list[int], shared: bool = False
 ) -> list[Problem]:
     """Check that the head, ``shared`` by all tasks or not, can have ``classes``."""
+    if not classes:
+        return []
     if not head.axes and head.width <= classes[-1]:
         reason = (
             f"the experience has class {classes[-1]}, but this head has {head.width} "

@@ -38,7 +38,7 @@ class TaskStep(TrainingStep):
     @torch.enable_grad()
     def forward(self, batch: Batch) -> StepResult:
         task, setup, (x, y) = self.task, self.setup, batch
-        weights = task.weights()
+        weights = task.weights(deferred=self.sums is None)
         if self.sums is not None:
             self._watch(weights, self.sums)
         output = self.options.forward(partial(task, self.options.laid_out(x), weights))

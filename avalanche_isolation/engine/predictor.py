@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -143,6 +144,10 @@ class Predictor:
     def run(self, index: int | None, x: Inputs) -> Any:
         """The whole output of a subnetwork, or of an untrained head for ``None``."""
         return self._copies.run(index, x)
+
+    def using(self, index: int) -> AbstractContextManager[nn.Module]:
+        """A subnetwork's module, which holds its weights until the block ends."""
+        return self._copies.using(index)
 
     def reader(self, among: Sequence[int], device: Any) -> tuple[Reader, Blend | None]:
         """What scores ``among`` on ``device``, and what blends those of one label."""

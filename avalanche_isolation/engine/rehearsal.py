@@ -52,6 +52,7 @@ def rehearse(
     rows = torch.arange(SAMPLES - (len(classes or ()) == SAMPLES)) % len(batch[1])
     x, y = batches.select(batch[0], rows), batch[1][rows]
     module, store, objective = engine.module, engine.store, engine.finished.objective
+    raise_any(objective.batch_problems(module, x))
     if not store.next_id:  # The user may have loaded or frozen weights since wrapping.
         arguments, shared = store.layout.calling.arguments, sharing.shared_head
         head, calling = find_head(module, x, engine.head, arguments, objective.axis)
@@ -60,7 +61,8 @@ def rehearse(
         store = TaskStore.open(module, layout, sharing, store.seed)
     classes = list(range(store.layout.head.width)) if classes is None else classes
     raise_any(width_problems(store.layout.head, classes, sharing.shared_head))
-    copy = ActiveTask(clone(module), store, 0, classes)
+    unwritten = store.ledger.values if store.sharing.independent else {}
+    copy = ActiveTask(clone(module, unwritten), store, 0, classes)
     with torch.enable_grad():
         output = run_on(copy.module.train(), x, store.layout.calling.arguments)
         raise_any(_batch_problems(module, copy, x, batches.main_output(output)))
@@ -90,14 +92,21 @@ def _leak_problems(module: nn.Module, output: Tensor) -> list[Problem]:
 def _bypass_problems(task: ActiveTask, x: Inputs) -> list[Problem]:
     """Find computations that read a scratch parameter instead of its masked weight."""
     weights = {n: a.values.detach().requires_grad_() for n, a in task.layers.items()}
-    for layer in task.layers.values():
-        layer.parameter.data.fill_(math.nan)
+    spoiled: list[Tensor] = []
+
+    def note_and_drop(weight: Any) -> None:  # All gradients would double the memory.
+        spoiled.append(weight.grad.isnan().any())
+        weight.grad = None
+
+    for name, layer in task.layers.items():
+        nan = layer.values.new_full((), math.nan)
+        layer.parameter.data = nan.expand_as(layer.values)
+        weights[name].register_post_accumulate_grad_hook(note_and_drop)
     output = batches.main_output(task(x, weights))
     try:  # Zeros still carry a NaN back, and cannot overflow in half precision.
         output.backward(torch.zeros_like(output))
-        tensors = [*weights.values(), *task.module.parameters()]
-        results = [output, *(t.grad for t in tensors if t.grad is not None)]
-        clean = not any(result.isnan().any() for result in results)
+        gradients = [p.grad for p in task.module.parameters() if p.grad is not None]
+        clean = not any([*spoiled, *(t.isnan().any() for t in (output, *gradients))])
     except torch.utils.checkpoint.CheckpointError:
         clean = False
     if clean and all(a.parameter.grad is None for a in task.layers.values()):
@@ -106,7 +115,10 @@ def _bypass_problems(task: ActiveTask, x: Inputs) -> list[Problem]:
         "it reads weights outside their layers' forward pass, as activation "
         "checkpointing does, and would get wrong gradients"
     )
-    remedy = "switch activation checkpointing off, and keep no list of weights"
+    remedy = (
+        "keep no list of weights, and switch activation checkpointing off or use a "
+        "method on a frozen base, such as Graft or LoRA"
+    )
     return [Problem("model", reason, remedy)]
 
 

@@ -38,7 +38,6 @@ from avalanche_isolation.subnets.store.tasks import TaskStore
 
 CALIBRATION_BATCHES = 16  # The norms' final statistics are a mean over so many.
 _LOSS_CHECK_STEPS = 16  # Reading the loss makes a GPU wait.
-_CHECK_SAMPLES = 128  # Enough to tell a frozen task's score from chance.
 
 
 class Method(NamedTuple):
@@ -287,7 +286,7 @@ class TaskTrainer:
         )
         with self._trial("check"):
             # There are none after a restore.
-            checked = list(routes.enough(plain(), _CHECK_SAMPLES))
+            checked = list(routes.enough(plain(), self.setup.objective.checked_samples))
             score = self._check(store, checked) if checked else None
             if score and router is not None and fitted_to is not None:
                 routes.warn_if_confused(router, store, fitted_to, score)

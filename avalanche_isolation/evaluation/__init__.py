@@ -1,1 +1,1 @@
-"""``metrics`` for Avalanche's evaluator, GEM's ``scores``, and ``plots``."""
+"""``metrics`` for Avalanche's evaluator, ``scores``, ``answers`` and ``plots``."""

@@ -38,7 +38,8 @@ def model_size(model: nn.Module) -> Size:
     if isinstance(model, IsolatedModel):
         usage = model.usage()
         return Size(*(getattr(usage, name) for name in Size._fields))
-    state = [t for t in model.state_dict().values() if isinstance(t, Tensor)]
+    entries = model.state_dict(keep_vars=True).values()
+    state = {t for t in entries if isinstance(t, Tensor)}  # A tied one counts once.
     return Size(
         used_params=sum(t.numel() for t in state if t.is_floating_point()),
         stored_bytes=sum(t.numel() * t.element_size() for t in state),

@@ -61,6 +61,8 @@ class Result(VersionedFile):
     :param told_experience: The method was given each test sample's experience.
     :param told_task: Where a router chose the subnetwork, each experience's final
         accuracy from its own subnetwork.
+    :param exact_matches: In generation, whose score is ROUGE-L, each experience's final
+        share of answers that are right word for word.
     :param calibration_error: The expected calibration error of the final class
         probabilities, in 15 bins over all test samples.
     :param unknown_auroc: With ``unknown_inputs``, how well ``familiarity`` tells the
@@ -87,6 +89,7 @@ class Result(VersionedFile):
     timeline: Timeline | None = None
     routing: list[list[int]] = []
     told_task: Accuracies = []
+    exact_matches: Accuracies = []
     calibration_error: float | None = None
     unknown_auroc: float | None = None
     task_bytes: list[int] = []
@@ -122,6 +125,12 @@ class Result(VersionedFile):
     def told_task_acc(self) -> float | None:
         """The final accuracy if told each sample's task, averaged over experiences."""
         known = [value for value in self.told_task if value is not None]
+        return fmean(known) if known else None
+
+    @property
+    def exact_match(self) -> float | None:
+        """The mean of ``exact_matches``."""
+        known = [value for value in self.exact_matches if value is not None]
         return fmean(known) if known else None
 
     @property

@@ -16,12 +16,16 @@ from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
 from avalanche_isolation._errors import IsolationError, raise_any, refusal
+from avalanche_isolation._files import user_path
 from avalanche_isolation.engine import state, state_dict
 from avalanche_isolation.engine.graph import RoutedGraph
 from avalanche_isolation.engine.model import Engine
 from avalanche_isolation.engine.predictor import Predictor
 from avalanche_isolation.models.backbones import network_for
+from avalanche_isolation.models.backbones.text import stored_tokenizer
 from avalanche_isolation.models.dynamic import hold_still, relabel
+from avalanche_isolation.models.sequences import answering
+from avalanche_isolation.models.sequences.export import export_task
 from avalanche_isolation.routing import ClassStatistics, Router
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
@@ -56,7 +60,8 @@ class IsolatedModel(MultiTaskModule):
       ``nn.Parameter``, and every buffer is private to each task.
     - The head is whatever decides the width of the output. It may be a linear layer, a
       cosine classifier or another module, and it includes an auxiliary classifier. In
-      Avalanche's multi-head models, the first head serves every task.
+      Avalanche's multi-head models, the first head serves every task. A language
+      model's vocabulary head is no task's own.
     - BatchNorm's running statistics restart with each task and after pruning, and are
       measured again on 16 batches when the task ends.
     - Finished tasks see a plain attribute of ``module`` as it was before the first
@@ -73,7 +78,8 @@ class IsolatedModel(MultiTaskModule):
     :param router: Fit a router, so that samples need no task label. ``True`` takes the
         built-in one, and a :class:`~avalanche_isolation.routing.Router` is your own.
     :param objective: ``"classification"``, ``"multilabel"``, ``"regression"``,
-        ``"segmentation"``, or an :class:`~avalanche_isolation.subnets.Objective`.
+        ``"segmentation"``, ``"generation"``, ``"tagging"``, or an
+        :class:`~avalanche_isolation.subnets.Objective`.
     :raises IsolationError: With every reason why ``module`` cannot be isolated.
     """
 
@@ -89,6 +95,7 @@ class IsolatedModel(MultiTaskModule):
         if isinstance(module, IsolatedModel):
             raise refusal("model", "it is isolated already", "use it as it is")
         raise_any(model_problems(module, head))
+        raise_any(as_objective(objective).network_problems(module))
         if isinstance(router, str | nn.Module):
             remedy = "give True, False or a Router, such as ClassStatistics(features)"
             raise refusal("router", f"a {type(router).__name__} is no router", remedy)
@@ -175,6 +182,32 @@ class IsolatedModel(MultiTaskModule):
         active, store = self.engine.active, self.predictor.store
         labels = {*store.labels, *([] if active is None else [active.label])}
         return {label: self.forward(x, label) for label in sorted(labels)}
+
+    def generate(
+        self, x: Any, task: Any = None, *, base_if_unknown: bool = False, **options: Any
+    ) -> Any:
+        """Answer prompts, each with the subnetwork that the router chooses for it.
+
+        Decoding is greedy unless you ask otherwise. A batch may mix tasks and be padded
+        on either side, and an answer does not depend on the other prompts.
+
+        :param x: A text or a list of texts, for answers as texts. Or a batch of token
+            ids, for token ids as the network's own ``generate`` returns them.
+        :param task: A subnetwork id, or one for each prompt, in place of the router.
+        :param base_if_unknown: The untouched base answers a prompt whose
+            :meth:`familiarity` is below 0, as about 3% of a task's own prompts are.
+        :param options: Those of the network's ``generate``. ``max_new_tokens`` is the
+            benchmark's ``max_answer_length`` by default.
+        """
+        return answering.generate(self.predictor, x, task, base_if_unknown, **options)
+
+    def tag(self, sentences: Any, task: Any = None) -> list[list[str | None]]:
+        """The name of each word's tag, or ``None`` for a word that was cut off.
+
+        :param sentences: Each is a list of words, or a text that is split at spaces.
+        :param task: A subnetwork id, or one for each sentence, in place of the router.
+        """
+        return answering.tag(self.predictor, sentences, task)
 
     @property
     def subnetworks(self) -> dict[int, int]:
@@ -296,12 +329,29 @@ class IsolatedModel(MultiTaskModule):
             if len(among) > 1 and not self.routes:
                 remedy = f"name one of {among}, or train with router=True"
                 raise refusal("export", "the model has no router", remedy)
+            if self.objective.generates:
+                reason = "one graph cannot route and generate"
+                raise refusal("export", reason, f"name one of the tasks {among}")
             plain = not (calling.inputs or calling.arguments) and calling.output is None
             if len(among) > 1 or not plain:
                 return RoutedGraph(predictor, among).traced()
             task = among[0]
         task = operator.index(task)
         return relabel(export_subnetwork(store, task), store.get(task).label)
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], task: int, *, adapter: bool = False
+    ) -> None:
+        """Write one task of a transformers model, with its tokenizer, to a new folder.
+
+        :param task: A subnetwork id.
+        :param adapter: Write only the task's change, as an adapter of PEFT: a LoRA, or
+            for Graft the sparse format SHiRA.
+        """
+        rules = self.preprocessing
+        tokenizer = stored_tokenizer(rules) if "tokenizer" in rules else None
+        store, task = self.predictor.store, operator.index(task)
+        export_task(store, task, user_path(folder), tokenizer, adapter)
 
     def forget(self, task: int, *, dry_run: bool = False) -> Released:
         """Remove a subnetwork, and free the weights that no other one uses.

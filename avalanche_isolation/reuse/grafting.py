@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.reuse.base import ReuseAll
@@ -15,7 +17,10 @@ from avalanche_isolation.reuse.closed_form import HeadFit, fit_head
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer, straight_through
 from avalanche_isolation.subnets.active.pruning import kth_largest
-from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.active.trial import (
+    TargetModules,
+    Trial,
+)
 from avalanche_isolation.subnets.weights import Mask, TaskWeights
 
 _FIT_SAMPLES = 16_384  # The closed form reads no more, which bounds its memory.
@@ -33,7 +38,55 @@ _OUTPUT_SCALES = (1.0, 0.8, 0.6, 0.45, 0.33)
 _FITTED_HEAD_LR, _NEW_HEAD_LR = 0.01, 0.1  # Of the head's root mean square.
 _LEAST_BATCH_WEIGHT = 0.1  # Of the newest batch, in the means of squared gradients.
 _DAMPING = 0.01  # Of the layer's mean, so that an idle row or column is not magnified.
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+
+def _bits(scores: Tensor, threshold: Tensor, like: Tensor) -> Tensor:
+    """1 where a weight stays visible, and 0 where it is hidden."""
+    return torch.le(scores.detach(), threshold, out=torch.empty_like(like))
+
+
+class _MaskedLinear(torch.autograd.Function):
+    """A linear layer that masks its weights in each pass, and keeps no copy between."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Any, scores: Tensor, threshold: Tensor, base: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, scores, threshold, base)
+        return F.linear(x, _bits(scores, threshold, base).mul_(base), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, scores, threshold, base = ctx.saved_tensors
+        of_x = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_x = gradient @ _bits(scores, threshold, base).mul_(base).to(gradient)
+        if ctx.needs_input_grad[1]:
+            of_bias = gradient.sum(0)
+        of_scores = (gradient.T @ x.to(gradient)).to(scores).mul_(base)
+        return of_x, of_bias, of_scores, None, None
+
+
+@dataclass(frozen=True)
+class _ScoredMask(TaskWeights):
+    """The mask in training, whose gradient passes straight through to the scores."""
+
+    scores: Tensor
+    threshold: Tensor
+
+    def compose(self, shared: Tensor) -> Tensor:
+        bits = _bits(self.scores, self.threshold, shared)
+        return shared * straight_through(bits, self.scores)
+
+    def linear(
+        self, x: Tensor, shared: Tensor, bias: Tensor | None, transposed: bool
+    ) -> Tensor:
+        scores, base = (
+            (self.scores.T, shared.T) if transposed else (self.scores, shared)
+        )
+        rows = x.reshape(-1, x.shape[-1])
+        output = _MaskedLinear.apply(rows, bias, scores, self.threshold, base)
+        return output.view(*x.shape[:-1], len(base))
 
 
 class _RowColumnScaler:
@@ -84,52 +137,53 @@ class _GraftGate(Gate):
     }
 
     def __init__(
-        self, trial: Trial, fit: HeadFit | None, share: float, patience: int | None
+        self,
+        trial: Trial,
+        fit: HeadFit | None,
+        share: float,
+        patience: int | None,
+        target_modules: TargetModules = None,
     ):
         super().__init__()
         self.share, self.patience = share, patience
         ramp = _FULL_MASK_AT * trial.steps * trial.epochs
         self.growth = 1 / min(ramp, 1 / _MOST_GROWTH)
-        weights = {
-            name: layer.values
-            for name, layer in trial.layers.items()
-            if share and not issubclass(layer.kind, _EMBEDDINGS)
-        }
-        self.dtypes = {name: weight.dtype for name, weight in weights.items()}
+        chosen = trial.matrices(target_modules)
+        self.names = chosen if share else []
+        weights = [trial.layers[name].values for name in self.names]
         self.scores = nn.ParameterList(
-            torch.zeros(w.shape, device=w.device) for w in weights.values()
+            torch.zeros(w.shape, device=w.device) for w in weights
         )
         self.done = fit is not None and not weights
         self.scalers = [_RowColumnScaler() for _ in weights]
-        self.head = trial.head_parameters
-        self.register_buffer("threshold", self.head[0].new_zeros(()).float())
-        size = self.head[0].detach().float().square().mean().sqrt()
-        self.head_lr = float(size) * (_FITTED_HEAD_LR if fit else _NEW_HEAD_LR)
-        self.optimizer = torch.optim.Adam(self.head, self.head_lr)
+        self.head, self.head_lr = trial.head_parameters, 0.0
+        self.register_buffer(
+            "threshold", [*self.head, *weights][0].new_zeros(()).float()
+        )
+        if self.head:
+            size = self.head[0].detach().float().square().mean().sqrt()
+            self.head_lr = float(size) * (_FITTED_HEAD_LR if fit else _NEW_HEAD_LR)
+            self.optimizer = torch.optim.Adam(self.head, self.head_lr)
         self.scales = _OUTPUT_SCALES if trial.head is not None else (1.0,)
         self.steps = self.waited = 0
         self.best_loss = self.to_beat = math.inf
         self.best_bits: dict[str, Tensor] = {}
         self.best_head = [p.detach().clone() for p in self.head]
 
-    def _bits(self, name: str, scores: Tensor) -> Tensor:
-        out = torch.empty_like(scores, dtype=self.dtypes[name])
-        return torch.le(scores.detach(), self.threshold, out=out)
-
     def task_weights(self) -> Mapping[str, TaskWeights]:
         if not self.training and self.patience:  # It is settling.
             return {name: Mask(bits) for name, bits in self.best_bits.items()}
-        return {
-            name: Mask(straight_through(self._bits(name, scores), scores))
-            for name, scores in zip(self.dtypes, self.scores, strict=True)
-        }
+        pairs = zip(self.names, self.scores, strict=True)
+        if torch.is_grad_enabled():
+            return {name: _ScoredMask(scores, self.threshold) for name, scores in pairs}
+        return {name: Mask(scores <= self.threshold) for name, scores in pairs}
 
     def step(self, layers: Mapping[str, Layer], step: Step) -> None:
-        assert self.optimizer is not None
         # An epoch's last batch may hold a few samples, whose gradient is mostly noise.
         lr = (1 - step.progress * self.steps / (self.steps + 1)) * step.fullness
         batch_weight = max(_LEAST_BATCH_WEIGHT, 1 / (self.steps + 1)) * step.fullness
-        self.optimizer.param_groups[0]["lr"] = self.head_lr * lr
+        if self.optimizer is not None:
+            self.optimizer.param_groups[0]["lr"] = self.head_lr * lr
         super().step(layers, step)  # It leaves the user's optimizer no gradient.
         self.steps += 1
         if any(scores.grad is not None for scores in self.scores):
@@ -155,7 +209,7 @@ class _GraftGate(Gate):
         if loss < self.best_loss:
             self.best_loss = loss
             self.best_head = [scale * p.detach() for p in self.head]
-            pairs = zip(self.dtypes, self.scores, strict=True) if self.steps else ()
+            pairs = zip(self.names, self.scores, strict=True) if self.steps else ()
             seen = {name: scores.detach() <= self.threshold for name, scores in pairs}
             self.best_bits = {name: b for name, b in seen.items() if not b.all()}
         self.done |= self.waited == self.patience
@@ -168,6 +222,8 @@ class _GraftGate(Gate):
         if self.patience and self.best_loss < math.inf:
             for parameter, best in zip(self.head, self.best_head, strict=True):
                 parameter.copy_(best)
+        for scores in self.scores:
+            scores.data = scores.new_empty(0)  # The last step's graph still holds them.
 
 
 class Grafting(ReuseAll, stored_name="Grafting"):
@@ -179,13 +235,14 @@ class Grafting(ReuseAll, stored_name="Grafting"):
     if none improves on the fitted head, no weight is hidden.
 
     :param budget: The share of the weights that the hardest task may hide.
+    :param target_modules: The only layers in which it may hide any.
     """
 
     holds_out = True
 
-    def __init__(self, budget: float = 0.015):
+    def __init__(self, budget: float = 0.015, target_modules: TargetModules = None):
         raise_any(check_number("budget", budget, "[0, 0.5]"))
-        self.budget = budget
+        self.budget, self.target_modules = budget, target_modules
         # What the head gets from the unmasked base, and the targets.
         self._unmasked: tuple[Tensor, Tensor] | None = None
 
@@ -209,7 +266,12 @@ class Grafting(ReuseAll, stored_name="Grafting"):
         return 1 if error <= _EASY else 2
 
     def gate(self, trial: Trial) -> Gate | None:
-        if not trial.head_parameters:
+        if not trial.classes and not self.budget:
+            reason = (
+                "a task of a language model has no head, and so would learn nothing"
+            )
+            raise refusal("budget", reason, "give more than 0")
+        if trial.classes and not trial.head_parameters:
             reason = "its head is frozen, or tied to another layer"
             raise refusal("model", reason, "give it a trainable head of its own")
         fit, self._unmasked = None, None
@@ -217,14 +279,17 @@ class Grafting(ReuseAll, stored_name="Grafting"):
             if trial.head is not None:
                 fit = self._fit(trial, *trial.head_inputs())
             error = max(fit.error if fit else 1.0, _EASY)
-            return _GraftGate(trial, fit, self._share(trial, error), None)
+            return _GraftGate(
+                trial, fit, self._share(trial, error), None, self.target_modules
+            )
         if trial.head is not None:
             rest, held = (trial.head_inputs(_FIT_SAMPLES, h) for h in (False, True))
             features, y = map(torch.cat, zip(held, rest, strict=True))
             self._unmasked = features, y
             fit = self._fit(trial, *rest)
         error = fit.error if fit else 1.0
-        gate = _GraftGate(trial, fit, self._share(trial, error), self._patience(error))
+        share, patience = self._share(trial, error), self._patience(error)
+        gate = _GraftGate(trial, fit, share, patience, self.target_modules)
         if fit and trial.head is not None:
             output = trial.head(held[0]).detach()
             gate.keep_if_best([trial.loss(output * s, held[1]) for s in gate.scales])

@@ -21,7 +21,11 @@ from avalanche_isolation.routing.base import (
     finite_scores,
 )
 from avalanche_isolation.routing.blending import SURE
-from avalanche_isolation.routing.features.frozen_base import BaseFeatures, find_taps
+from avalanche_isolation.routing.features.frozen_base import (
+    BaseFeatures,
+    base_features,
+    find_taps,
+)
 from avalanche_isolation.routing.features.inputs import ClassFeatures, SummaryFeatures
 from avalanche_isolation.routing.features.kinds import InputKind
 from avalanche_isolation.routing.statistics import InputStatistics, fit_densities
@@ -243,7 +247,7 @@ class ClassStatistics(Router):
         if self.module is not None:
             classes = _UsersFeatures(self.module)
         elif kind["source"] == "base":
-            classes = BaseFeatures(network, kind["taps"])
+            classes = base_features(network, kind["taps"])
         else:
             if kind["size"]:
                 mirror = kind.get("mirror", False)

@@ -3,13 +3,15 @@
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer, straight_through
 from avalanche_isolation.subnets.active.pruning import largest
-from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.active.trial import TargetModules, Trial
 from avalanche_isolation.subnets.objectives import (
     Classification,
+    Generation,
     MultiLabel,
     Objective,
     Regression,
     Segmentation,
+    Tagging,
 )
 from avalanche_isolation.subnets.records import Probe, TaskRecord, Vote
 from avalanche_isolation.subnets.store.usage import Released, TaskUsage, Usage
@@ -18,6 +20,7 @@ from avalanche_isolation.subnets.weights import LowRank, Mask, TaskWeights
 __all__ = [
     "Classification",
     "Gate",
+    "Generation",
     "Layer",
     "LowRank",
     "Mask",
@@ -28,6 +31,8 @@ __all__ = [
     "Released",
     "Segmentation",
     "Step",
+    "Tagging",
+    "TargetModules",
     "TaskRecord",
     "TaskUsage",
     "TaskWeights",

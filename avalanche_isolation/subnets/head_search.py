@@ -21,6 +21,7 @@ from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Calling, Inputs
 from avalanche_isolation.subnets.heads import PLAIN_LAYERS, Head, width_of
 from avalanche_isolation.subnets.modules import clone, named_tensors, set_tensor, slots
+from avalanche_isolation.subnets.prompts import can_generate
 
 #: What a user gives as ``head``: no path, one, or several.
 HeadPaths = str | Sequence[str] | None
@@ -72,8 +73,15 @@ def head_problems(module: nn.Module, head: HeadPaths) -> list[Problem]:
     ]
 
 
+def _has_no_head(module: nn.Module, head: HeadPaths) -> bool:
+    """A language model's vocabulary head is shared like any other layer."""
+    return head is None and can_generate(module)
+
+
 def guess_head(module: nn.Module, head: HeadPaths) -> Head:
     """The head as far as it shows without a batch: by default, the last layer."""
+    if _has_no_head(module, head):
+        return Head()
     return Head(_named(head) or tuple(_matrix_layers(module)[-1:]))
 
 
@@ -233,6 +241,11 @@ def find_head(
     :raises IsolationError: If the network fails, or ``head`` is not its output layer.
     """
     raise_any(head_problems(module, head))
+    if _has_no_head(module, head):
+        twin = clone(module, dict(module.named_parameters())).eval()
+        return Head(), Calling.of(
+            module, x, run_on(twin, x, arguments), arguments, axis
+        )
     search = _Search(module, x, arguments, axis)
     candidates = list(search.candidates(_named(head)))
     last = candidates[:_MOST_CANDIDATES]

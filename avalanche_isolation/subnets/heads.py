@@ -23,6 +23,9 @@ _WIDTH_ATTRIBUTES = ("out_features", "out_channels", "num_features")
 class Head:
     """The part of a network that has a slice for each output.
 
+    ``Head()`` stands for none: the tasks of a language model have no outputs of their
+    own.
+
     :param paths: Its modules. The first one receives the features.
     :param width: The number of outputs that the user built it with.
     :param axes: The tensors that are resized for each task, each with the axis that

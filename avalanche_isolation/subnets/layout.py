@@ -57,10 +57,15 @@ def layer_of(module: nn.Module, name: str) -> nn.Module:
     return layer
 
 
+def is_transposed(kind: type[nn.Module]) -> bool:
+    """Whether it is the linear layer of GPT-2, which has a row for each input."""
+    return kind.__name__ == "Conv1D"
+
+
 def _is_matrix(module: nn.Module, place: str, head: Head) -> bool:
     layer, attribute = layer_of(module, place), place.rpartition(".")[2]
     gain = attribute.endswith("_g") or attribute == "original0"  # Of weight norm.
-    linear = type(layer).__name__ == "Conv1D"  # The linear layer of GPT-2.
+    linear = is_transposed(type(layer))
     return (
         (isinstance(layer, _MATRIX_LAYERS) or linear or head.holds(place))
         and module.get_parameter(place).dim() > 1

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.subnets.batches import map_tensors
@@ -101,6 +102,18 @@ class TaskWeights:
         """
         raise NotImplementedError
 
+    def linear(
+        self, x: Tensor, shared: Tensor, bias: Tensor | None, transposed: bool
+    ) -> Tensor:
+        """What a linear layer with the task's tensor gives, while the task trains.
+
+        Override it where that takes less time or memory than :meth:`compose`.
+
+        :param transposed: ``shared`` has a row for each input, as in GPT-2.
+        """
+        weight = compose(shared, [self])
+        return F.linear(x, weight.T if transposed else weight, bias)
+
     def pack(self) -> dict[str, Any]:
         """What the finished task stores: by default, every field."""
         return dict(vars(self))
@@ -141,14 +154,28 @@ class LowRank(TaskWeights, kind="low rank"):
     """Adds the low-rank product ``up @ down`` to the frozen weights.
 
     ``up`` has a row for each of the layer's outputs and r columns. ``down`` has r rows,
-    and a column for each weight of one output.
+    and a column for each weight of one output. Both have at least single precision.
     """
 
     up: Tensor
     down: Tensor
 
     def compose(self, shared: Tensor) -> Tensor:
-        return shared + (self.up @ self.down).view(shared.shape)
+        return (shared + (self.up @ self.down).view(shared.shape)).to(shared.dtype)
+
+    def linear(
+        self, x: Tensor, shared: Tensor, bias: Tensor | None, transposed: bool
+    ) -> Tensor:
+        # The gradient of a whole matrix would cost half as much again.
+        first, second = (self.up.T, self.down.T) if transposed else (self.down, self.up)
+        output = F.linear(x, shared.T if transposed else shared, bias)
+        change = F.linear(F.linear(x.to(first.dtype), first), second)
+        return output + change.to(output.dtype)
+
+    @classmethod
+    def unpack(cls, stored: Mapping[str, Any], shared: Tensor) -> TaskWeights:
+        kind = shared.device, torch.promote_types(shared.dtype, torch.float32)
+        return cls(stored["up"].to(*kind), stored["down"].to(*kind))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from .image_lists import image_columns, image_finder
 from .labelled_tables import Reading, read_tables, tables_of
 from .limits import MAX_HELD
 from .public_datasets import KNOWN, read_known
+from .sequence_tables import read_sequences
 from .source import Source
 from .tables import CellError, cell_text, read_table
 from .targets import name_of
@@ -77,6 +78,8 @@ def open_source(
 
 def _open_path(path: Path, reading: Reading, objective: Objective) -> Source:
     if reading.modality == "text":
+        if tables_of(path) and objective.per_token:
+            return read_sequences(path, reading, objective)
         if tables_of(path):
             return read_tables(path, reading)
         lack = "has no table named train" if path.is_dir() else "is not a table"

@@ -162,6 +162,9 @@ def count_outputs(objective: Objective, targets: Iterable[Any]) -> Counter[int]:
         return Counter(map(int, targets))
     counts = Counter[int]()
     for target in map(np.asarray, targets):
+        if objective.per_token:
+            counts.update(np.unique(target[target >= 0]).tolist())
+            continue
         present = np.bincount(target.ravel()) if objective.per_pixel else target
         counts.update(
             np.flatnonzero((present != 0) | objective.outputs_are_values).tolist()

@@ -16,6 +16,7 @@ MEASURES = (
     *("acc", "bwt", "fwt", "used_params", "train_seconds", "cpu_seconds", "steps"),
     *("stored_bytes", "router_bytes", "used_fraction", "routing_acc"),
     *("told_task_acc", "bytes_per_task", "subnetworks", "longest_delay"),
+    "exact_match",
 )
 
 
@@ -76,6 +77,8 @@ class Summary:
     ``subnetworks``, ``longest_delay``
         On an online stream, the number of tasks that were found, and the most samples
         that a change took to detect.
+    ``exact_match``
+        In generation, the percentage of answers that are right word for word.
     ``calibration_error``
         The expected calibration error of the final class probabilities, from 0 to 1.
     ``unknown_auroc``

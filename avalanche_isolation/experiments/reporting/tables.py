@@ -19,6 +19,7 @@ from avalanche_isolation.experiments.results import Result
 # A measure's heading, the factor to that unit, its decimals, and whether ± is shown.
 _COLUMNS = {
     "acc": ("ACC (%)", 1, 2, True),
+    "exact_match": ("exact match", 1, 2, True),
     "told_task_acc": ("told the task", 1, 2, True),
     "bwt": ("BWT", 1, 2, True),
     "fwt": ("FWT", 1, 2, True),

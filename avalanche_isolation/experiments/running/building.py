@@ -29,6 +29,7 @@ from avalanche_isolation.experiments.protocol.cells import Cell, Component, Sett
 from avalanche_isolation.experiments.running.fairness import treat_equally
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
 from avalanche_isolation.models import Backbone
+from avalanche_isolation.models.sequences.networks import language_model, tagger
 from avalanche_isolation.routing import ClassStatistics, InputStatistics
 from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.training import LinearDecayPlugin
@@ -120,6 +121,11 @@ def build_network(model: Component, benchmark: Any, site: Site) -> nn.Module:
         remedy = "name a pretrained model for text, or your own by its import path"
         raise refusal(model.name, "it is a network for images", remedy)
     if backbone := open_backbone(model, site):
+        objective = as_objective(benchmark.info.objective)
+        if objective.generates:
+            return language_model(backbone).network
+        if objective.per_token:
+            return tagger(backbone, classes).network
         return backbone.classifier(classes, shape.get("image_size"))
     entry = MODELS.get(model.name, Entry(model.name))
     factory = resolve(entry.target, site.folder)
@@ -181,7 +187,8 @@ def build_strategy(
         reason = "the strategy drops those that it is given, which measure it"
         raise refusal("plugins", reason, "pass them on to SupervisedTemplate")
     has_heads = any(isinstance(m, MultiTaskModule) for m in network.modules())
-    if labelled and strategy.model is network and not has_heads:
+    needs_heads = labelled and not as_objective(benchmark.info.objective).generates
+    if needs_heads and strategy.model is network and not has_heads:
         warnings.warn(
             "One head serves all its tasks, while other methods have a head for each. "
             "Subclass FineTuning, or wrap the network in TaskHeads.",

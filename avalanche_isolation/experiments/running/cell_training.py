@@ -25,6 +25,7 @@ from avalanche_isolation.experiments import task_details
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.results import Result
 from avalanche_isolation.experiments.running import building
+from avalanche_isolation.experiments.running.answers import AnswerScorer
 from avalanche_isolation.experiments.running.digests import check_unchanged
 from avalanche_isolation.experiments.running.progress import note_progress
 from avalanche_isolation.experiments.running.scoring import Scorer, check_finite
@@ -68,7 +69,10 @@ class CellTraining(SupervisedPlugin):
         self.stages, self._boundaries = plan_stages(self.stream, cell)
         on_test = cell.settings.evaluate_on == "test"
         tested = benchmark.test_stream if on_test else benchmark.valid_stream
-        self.scorer = Scorer(tested, objective := as_objective(info.objective))
+        objective = as_objective(info.objective)
+        self.scorer = (AnswerScorer if objective.generates else Scorer)(
+            tested, objective
+        )
         _seed(cell.seed, 0)
         plugins = [self.scorer, self]
         self.strategy = building.build_strategy(cell, benchmark, site, plugins)
@@ -76,7 +80,9 @@ class CellTraining(SupervisedPlugin):
         self._check_key = partial(check_unchanged, cell, benchmark, site.folder)
         self._check_key()
         told = getattr(self.strategy, "told_experience", False)
-        self._can_test_unseen = info.scenario == "domain" and not told
+        self._can_test_unseen = info.scenario == "domain" and not (
+            told or objective.generates
+        )
         libraries = {name: version(name) for name in _LIBRARIES}
         self.results = [
             Result(
@@ -86,7 +92,7 @@ class CellTraining(SupervisedPlugin):
                 scenario=info.scenario,
                 experiences=_storable(list(info.names)),
                 sources=_storable(list(map(_describe, info.sources))),
-                metric=objective.metric,
+                metric=self.scorer.metric,
                 told_experience=told,
             )
             for measured in measured_cells(cell, site)

@@ -18,7 +18,7 @@ from avalanche_isolation.subnets import Objective, batches
 from avalanche_isolation.subnets.modules import running_norms
 from avalanche_isolation.subnets.objectives import Meter
 
-_DECIMALS = 4  # Of a stored score: one sample in a million still shows.
+DECIMALS = 4  # Of a stored score: one sample in a million still shows.
 _REMEDY = "lower lr, or the weight of the method's penalty"
 
 
@@ -33,7 +33,7 @@ def check_finite(model: torch.nn.Module, experience: int) -> None:
 
 
 def _percent(meter: Meter) -> float:
-    return round(100 * meter.compute(precise=True), _DECIMALS)
+    return round(100 * meter.compute(precise=True), DECIMALS)
 
 
 class Scorer(SupervisedPlugin):
@@ -45,6 +45,11 @@ class Scorer(SupervisedPlugin):
         self._after_batch: Callable[[], None] | None = None
         self._batch_statistics = False
         self._norms: list[Any] = []
+
+    @property
+    def metric(self) -> str:
+        """The name of the score."""
+        return self._objective.metric
 
     def measure(
         self,
@@ -92,7 +97,7 @@ class Scorer(SupervisedPlugin):
         if sure:
             pair = torch.cat(sure).cpu(), torch.cat(right).cpu().long()
             error = float(binary_calibration_error(*pair))
-            result.calibration_error = round(error, _DECIMALS)
+            result.calibration_error = round(error, DECIMALS)
         return row
 
     def unknown_auroc(self, strategy: SupervisedTemplate, learned: int) -> float:
@@ -106,7 +111,7 @@ class Scorer(SupervisedPlugin):
         for column in range(len(self._stream)):
             self._evaluate(strategy, column, add_batch)
         auroc = float(roc_auc_score(known, torch.cat(values).nan_to_num()))
-        return round(auroc, _DECIMALS)
+        return round(auroc, DECIMALS)
 
     def _evaluate(
         self,

@@ -250,7 +250,12 @@ def _modality(files: Files, config: Any) -> str:
     for modality, known in kinds.items():
         if type(config) in known or building.CLASSIFIERS[modality] in own:
             return modality
-    if files.json("modules.json"):
+    writers = (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    )
+    writes = "AutoModelForCausalLM" in own or any(type(config) in w for w in writers)
+    if writes or files.json("modules.json"):
         return "text"
     reason = f"transformers has no classifier for a model of type {config.model_type}"
     raise refusal(files.name, reason, "give a model for images or for text")

@@ -48,7 +48,7 @@ def timm_classifier(backbone: Any, files: Files, classes: int, size: Any) -> Bui
 def library_classifier(backbone: Any, files: Files, classes: int, size: Any) -> Built:
     """Build transformers' own classifier, with the pooling that it comes with."""
     loader = CLASSIFIERS[backbone.modality]
-    built = _load(files, loader, num_labels=classes, problem_type=None)
+    built = load(files, loader, num_labels=classes, problem_type=None)
     if backbone.modality == "text":
         _set_padding(built.network, backbone, files)
     elif size != backbone.image_size and interpolates(built.network):
@@ -60,7 +60,7 @@ def pooled_classifier(backbone: Any, files: Files, classes: int, size: Any) -> B
     """Build a text encoder with a linear head on its embedding."""
     kind = files.json("config.json").get("model_type", "")
     of_t5 = kind in ("t5", "mt5", "umt5", "t5gemma")  # Their encoder stands alone.
-    loaded = _load(files, "AutoModelForTextEncoding" if of_t5 else "AutoModel")
+    loaded = load(files, "AutoModelForTextEncoding" if of_t5 else "AutoModel")
     encoder: Any = loaded.network
     encoder.config.use_cache = False
     if isinstance(getattr(encoder, "pooler", None), nn.Module):
@@ -80,7 +80,8 @@ def _interpolate(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return args, {"interpolate_pos_encoding": True, **kwargs}
 
 
-def _load(files: Files, loader: str, **settings: Any) -> Built:
+def load(files: Files, loader: str, **settings: Any) -> Built:
+    """Build a model with one of transformers' auto classes."""
     transformers = library("transformers", files.name)
     options: dict[str, Any] = {}
     if hasattr(transformers.PreTrainedModel, "use_kernels"):

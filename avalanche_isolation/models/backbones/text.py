@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,19 @@ def load_tokenizer(
     if os.path.isdir(name):
         return tokenizer_of(Files(name, Path(name), True, trust_remote_code))
     return tokenizer_of(Files.cached(name, revision, trust_remote_code))
+
+
+_cached_tokenizer = lru_cache(maxsize=8)(load_tokenizer)
+
+
+def stored_tokenizer(preprocessing: Mapping[str, Any], trust: bool = False) -> Any:
+    """Load the tokenizer that a benchmark used, by its name."""
+    name = preprocessing["tokenizer"]
+    if not preprocessing.get("by_name", True):
+        reason = f"the benchmark used {name}, and no code is stored"
+        raise refusal("tokenizer", reason, "pass it as tokenizer=")
+    own = name == preprocessing.get("backbone") and not os.path.isdir(name)
+    return _cached_tokenizer(name, preprocessing["revision"] if own else None, trust)
 
 
 def tokenizer_of(files: Files) -> Any:

@@ -11,8 +11,13 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from avalanche_isolation.routing.base import Network
+from avalanche_isolation.routing.features.prompts import (
+    PromptFeatures,
+    find_prompt_taps,
+)
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.prompts import can_generate
 
 _DEPTHS = (0.5, 0.75, 1.0)  # Among the network's normalisation layers.
 _RUNNING = threading.RLock()  # The hooks of a copy write to one place.
@@ -20,6 +25,8 @@ _RUNNING = threading.RLock()  # The hooks of a copy write to one place.
 
 def find_taps(network: Network, x: Inputs) -> list[dict[str, Any]]:
     """Choose the layers to read, and note which axes to average in each."""
+    if can_generate(network.structure):
+        return find_prompt_taps(network, x)
     module, calling = network.base()
     seen: dict[str, Tensor] = {}
     for path, layer in module.named_modules():
@@ -55,6 +62,11 @@ def find_taps(network: Network, x: Inputs) -> list[dict[str, Any]]:
             }
         )
     return taps
+
+
+def base_features(network: Network, taps: list[dict[str, Any]]) -> nn.Module:
+    """The module that reads what :func:`find_taps` chose."""
+    return (PromptFeatures if "prompt" in taps[0] else BaseFeatures)(network, taps)
 
 
 def _hook(place: int, of_input: bool) -> fx.GraphModule:

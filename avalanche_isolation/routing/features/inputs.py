@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from avalanche_isolation.routing.features import images
 from avalanche_isolation.routing.features.kinds import InputKind
 from avalanche_isolation.subnets.batches import Inputs
+from avalanche_isolation.subnets.prompts import without_answers
 
 _DIMENSIONS = 256  # The most features of a vector, and a summary's bins of token ids.
 _SPANS = 8  # A signal is averaged over so many stretches of time.
@@ -144,6 +145,7 @@ class SummaryFeatures(nn.Module):
         self.parts = nn.ModuleList([_summary(kind)])
 
     def forward(self, batch: Inputs) -> list[Tensor]:
+        batch = without_answers(batch)
         x = batch if self.kind.key is None else batch[self.kind.key]
         x = F.adaptive_avg_pool2d(x, images.LARGEST_SIDE) if self.shrinks else x
         x = x.nan_to_num(0, 0, 0)  # The network may fill in missing values itself.

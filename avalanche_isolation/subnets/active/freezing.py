@@ -72,6 +72,11 @@ def _only_pruned(layer: Layer, old: Tensor, new: Tensor, retrains: bool) -> bool
     return bool(fine.all())
 
 
+def _unchanging(layer: Layer, weight: Tensor) -> Tensor:
+    """A copy of ``weight``, unless it is the ledger's, which nothing writes."""
+    return weight if weight is layer.values else weight.clone()
+
+
 @torch.no_grad()
 def settle(task: ActiveTask, retrains: bool) -> None:
     """Turn what the gates have learned into fixed masks and task weights.
@@ -86,7 +91,7 @@ def settle(task: ActiveTask, retrains: bool) -> None:
         return
     task.gates.eval()
     changes = [packed_changes(gate, layers) for gate in gates]
-    before = {a.name: a.compose(*terms).clone() for a, *terms in task.terms()}
+    before = {a.name: _unchanging(a, a.compose(*terms)) for a, *terms in task.terms()}
     for gate in gates:
         gate.settle(layers)
     task.gates = nn.ModuleList()

@@ -79,9 +79,15 @@ class Layer:
         """The entries that no finished subnetwork owns."""
         return self.owner == FREE
 
+    def _compact(self, mask: Tensor) -> Tensor:
+        """In a frozen base most masks are all alike, and one entry serves for all."""
+        if any(self.owner.stride()) or 0 < mask.count_nonzero() < mask.numel():
+            return mask
+        return mask.flatten()[0].clone().expand_as(mask)
+
     def set_reuse(self, mask: Tensor) -> None:
         """Let the task reuse the frozen entries where ``mask`` is true."""
-        self.reuse = ~self.free & mask & (not self.private)
+        self.reuse = self._compact(~self.free & mask & (not self.private))
         self.reuses = bool(self.reuse.any())
         self.set_changes(())
 
@@ -106,7 +112,7 @@ class Layer:
 
     def set_keep(self, mask: Tensor) -> None:
         """Let the task train and own the free entries where ``mask`` is true."""
-        self.keep = (self.free & mask) | self.private
+        self.keep = self._compact((self.free & mask) | self.private)
         self.keeps_all, self.keeps_none = self.private, False
         self.gate = self.keep.view(torch.uint8)  # A view, without a copy.
 

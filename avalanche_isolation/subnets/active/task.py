@@ -13,11 +13,13 @@ from torch.func import functional_call
 from torch.optim import Optimizer
 
 from avalanche_isolation.subnets import batches
+from avalanche_isolation.subnets.active.deferred import DeferredWeight
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import prune
+from avalanche_isolation.subnets.active.recomputing import hold_during_backward
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.heads import ABSENT, absent_mask
-from avalanche_isolation.subnets.layout import layer_of
+from avalanche_isolation.subnets.layout import is_transposed, layer_of
 from avalanche_isolation.subnets.modules import (
     averaging,
     clone,
@@ -36,6 +38,16 @@ from avalanche_isolation.subnets.weights import compose, pack_bits
 # A sparse layer's outputs vary far less than a norm's running statistics assume at the
 # start, and again after pruning. So those restart then, as a mean of the first batches.
 _YOUNG_BATCHES = 10
+
+
+def _is_plain_base(layer: Layer, reused: Tensor, keep: Tensor) -> bool:
+    """Whether it is a linear layer or a convolution of nothing but frozen weights."""
+    known = issubclass(layer.kind, nn.Linear | nn.modules.conv._ConvNd)
+    return (
+        (known or is_transposed(layer.kind))
+        and layer.name.rpartition(".")[2] == "weight"
+        and (reused is layer.values and keep is layer.gate and layer.keeps_none)
+    )
 
 
 class ActiveTask:
@@ -77,7 +89,7 @@ class ActiveTask:
 
     def _reset(self) -> None:
         store, head = self.store, self.store.layout.head
-        state = {**store.ledger.values, **store.initial}
+        state = {**store.sharing.trainable(store.ledger.values), **store.initial}
         fixed = store.sharing.fixed(store.layout, first=not store.subnetworks)
         first = private_state(store, min(store.subnetworks, default=None))
         self._fixed = {name: first[name].clone() for name in fixed}
@@ -143,12 +155,20 @@ class ActiveTask:
                 terms = gate(layer, *terms)
             yield layer, *terms
 
-    def weights(self) -> dict[str, Tensor]:
-        """The shared tensors as the task sees them now."""
+    def weights(self, deferred: bool = False) -> dict[str, Tensor]:
+        """The shared tensors as the task sees them now.
+
+        :param deferred: They are only for the network to compute with, so task weights
+            need not be composed yet.
+        """
         changing = [gate.task_weights() for gate in self.gates]
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for layer, reused, keep in self.terms():
-            if changes := [each[layer.name] for each in changing if layer.name in each]:
+            changes = [each[layer.name] for each in changing if layer.name in each]
+            if deferred and len(changes) == 1 and _is_plain_base(layer, reused, keep):
+                weights[layer.name] = DeferredWeight.of(reused, *changes)
+                continue
+            if changes:
                 reused = compose(reused.expand_as(layer.values), changes)
             weights[layer.name] = layer.compose(reused, keep)
         return weights
@@ -158,7 +178,8 @@ class ActiveTask:
         # A user's autocast around all of training would go on using stale weights.
         torch.clear_autocast_cache()
         layout = self.store.layout
-        state = {**(self.weights() if weights is None else weights), **self._fixed}
+        weights = self.weights(deferred=True) if weights is None else weights
+        state = {**weights, **self._fixed}
         swaps = {place: t for name, t in state.items() for place in self._places[name]}
         if self._absent is not None:
             biases = layout.head.silenced_biases(self.module, self._absent)
@@ -173,11 +194,15 @@ class ActiveTask:
         young = updates and self.batches_seen <= _YOUNG_BATCHES
         keys = batches.unpacked_keys(self.module, x)
         arguments = batches.as_arguments(x, keys, layout.calling.arguments)
+        switched = self._norms if by_batch or by_running else []
         with (
-            in_mode(self._norms if by_batch or by_running else [], not by_running),
+            in_mode(switched, not by_running),
             averaging(self._norms if young else [], self.batches_seen),
         ):
             output = functional_call(self.module, swaps, *arguments, tie_weights=False)
+        if self.store.sharing.independent:
+            modes = dict.fromkeys(switched, not by_running)
+            hold_during_backward(output, self.module, swaps, modes)
         if self._absent is None:
             return output
         logits = batches.main_output(output)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import Problem, raise_any, refusal, suggest
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import kept_counts
 from avalanche_isolation.subnets.active.setup import TrainingSetup, optimizer_like
@@ -19,7 +21,11 @@ from avalanche_isolation.subnets.active.task import ActiveTask
 from avalanche_isolation.subnets.batches import Inputs, main_input, tensors_in
 from avalanche_isolation.subnets.modules import eval_mode_backward
 from avalanche_isolation.subnets.objectives import Objective
+from avalanche_isolation.subnets.prompts import can_generate
 from avalanche_isolation.subnets.store.copies import shared_weights
+
+#: Layers by the ends of their paths, or by a regular expression; ``None`` means all.
+TargetModules = str | Sequence[str] | None
 
 
 class Trial:
@@ -45,6 +51,37 @@ class Trial:
     def layers(self) -> Mapping[str, Layer]:
         """The shared tensors by name. Read them only."""
         return self._task.layers
+
+    def matrices(self, target_modules: TargetModules = None) -> list[str]:
+        """The names of the shared layers but embeddings and a vocabulary head.
+
+        :param target_modules: Only these, named as PEFT names them.
+        :raises IsolationError: If one of them matches no layer.
+        """
+        raise_any(_target_problems(target_modules))
+        module: Any = self._task.module
+        head = module.get_output_embeddings() if can_generate(module) else None
+        paths = {
+            name: name.rpartition(".")[0]
+            for name, layer in self.layers.items()
+            if not issubclass(layer.kind, nn.Embedding | nn.EmbeddingBag)
+            and layer.parameter is not getattr(head, "weight", None)
+        }
+        if target_modules is None:
+            return list(paths)
+        patterns = (
+            {target_modules: target_modules}
+            if isinstance(target_modules, str)
+            else {end: rf"(.*\.)?{re.escape(end)}" for end in target_modules}
+        )
+        chosen: set[str] = set()
+        for given, pattern in patterns.items():
+            if not (found := {p for p in paths.values() if re.fullmatch(pattern, p)}):
+                ends = {path.rpartition(".")[2] for path in paths.values()}
+                remedy = f"give a list, and {suggest(given, ends)}"
+                raise refusal("target_modules", f"{given!r} matches no layer", remedy)
+            chosen |= found
+        return [name for name, path in paths.items() if path in chosen]
 
     @property
     def subnetwork(self) -> int:
@@ -103,10 +140,11 @@ class Trial:
 
     @property
     def head(self) -> nn.Linear | None:
-        """The task's own head, if that is one linear layer that gives the output."""
+        """The task's own head, if that is one linear layer with an output a sample."""
         head, module = self._task.store.layout.head, self._task.module
         layer = module.get_submodule(head.paths[0]) if head.direct else None
         plain = type(layer) is nn.Linear and bool(head.axes)
+        plain = plain and not self.objective.per_token
         return layer if plain else None  # type: ignore[return-value]
 
     @property
@@ -191,7 +229,7 @@ class Trial:
             reason = "no samples are held out at this point"
             remedy = "set holds_out = True on the policy, and score before pruning"
             raise refusal("trial", reason, remedy)
-        weights = self._task.weights()
+        weights = self._task.weights(deferred=True)
         for x, y in samples():
             yield x, self._task.evaluate(x, weights), y
 
@@ -267,6 +305,20 @@ class Trial:
         """An optimizer like the user's first group, without weight decay."""
         user, own = self._setup.optimizer, [list(parameters)]
         return optimizer_like(user, own, weight_decay=0.0)
+
+
+def _target_problems(target_modules: Any) -> list[Problem]:
+    remedy = 'give a list of layers, such as ["q", "v"], or a regular expression'
+    if isinstance(target_modules, str):
+        try:
+            re.compile(target_modules)
+        except re.error as error:
+            return [Problem("target_modules", f"it is malformed ({error})", remedy)]
+        return []
+    listed = isinstance(target_modules, list | tuple | set)
+    if target_modules is None or (listed and {*map(type, target_modules)} == {str}):
+        return []
+    return [Problem("target_modules", f"{target_modules!r} names no layers", remedy)]
 
 
 def _rows(parts: tuple[Tensor, ...]) -> Tensor:

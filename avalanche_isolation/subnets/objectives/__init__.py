@@ -9,15 +9,18 @@ from typing import Any
 from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation.subnets.objectives.base import Meter, Objective
 from avalanche_isolation.subnets.objectives.classes import Classification, Segmentation
+from avalanche_isolation.subnets.objectives.sequences import Generation, Tagging
 from avalanche_isolation.subnets.objectives.values import MultiLabel, Regression
 
 __all__ = [
     "Classification",
+    "Generation",
     "Meter",
     "MultiLabel",
     "Objective",
     "Regression",
     "Segmentation",
+    "Tagging",
     "as_objective",
     "describe_objective",
     "stored_objective",
@@ -25,9 +28,11 @@ __all__ = [
 
 _BUILT_IN: dict[str, Any] = {
     "classification": Classification,
+    "generation": Generation,
     "multilabel": MultiLabel,
     "regression": Regression,
     "segmentation": Segmentation,
+    "tagging": Tagging,
 }
 
 

@@ -31,14 +31,20 @@ class Objective:
     :cvar axis: Where the head's outputs lie in an output, such as -1 for tokens.
     :cvar exclusive_classes: An output row holds the logits of one choice among classes.
     :cvar per_pixel: There is a target for each pixel.
+    :cvar per_token: There is a target for each token.
+    :cvar generates: Its tasks answer by writing a text, token after token.
     :cvar targets_are_class_ids: And not a number for each output.
     :cvar outputs_are_values: They are estimates of the targets, and no logits.
+    :cvar reading_batch: The smallest batch of a pass that only reads.
+    :cvar checked_samples: A finished task is tried on so many, to tell it from chance.
     """
 
     metric = "score"
     padding = math.nan
     axis = 1
     exclusive_classes = per_pixel = targets_are_class_ids = outputs_are_values = False
+    per_token = generates = False
+    reading_batch, checked_samples = 64, 128
 
     @property
     def has_classes(self) -> bool:
@@ -51,6 +57,14 @@ class Objective:
 
     def criterion_problems(self, criterion: Any) -> list[Problem]:
         """Why a user's criterion would disagree with the score, if it would."""
+        return []
+
+    def network_problems(self, network: nn.Module) -> list[Problem]:
+        """Why the user's network cannot be trained for this, if it cannot."""
+        return []
+
+    def batch_problems(self, network: nn.Module, x: batches.Inputs) -> list[Problem]:
+        """Why such inputs cannot train it, if they cannot."""
         return []
 
     def score(self, output: Tensor, y: Tensor) -> Tensor:
@@ -211,8 +225,13 @@ def unsuitable(y: Tensor, objective: str, other_remedy: str = "") -> IsolationEr
         better = "segmentation"
     elif width_of(y) == 1:
         better = "classification"
+    elif ((y == 0) | (y == 1)).all():
+        better = "multilabel"
+    elif y.is_floating_point() or objective == "regression":
+        better = "regression"
     else:
-        better = "multilabel" if ((y == 0) | (y == 1)).all() else "regression"
+        better = "generation"
+        other_remedy = "'tagging' for tags of tokens, or floats for regression"
     reason = f"{batches.describe(y)} does not suit objective={objective!r}"
     remedies = [f"give objective={better!r}"] * (better != objective) + [other_remedy]
     return refusal("targets", reason, ", or ".join(filter(None, remedies)))

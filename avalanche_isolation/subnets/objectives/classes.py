@@ -26,7 +26,7 @@ _IGNORED = -100  # PyTorch's own default.
 _ROUNDING = 1e-2  # Probabilities in half precision add up to 1 within this.
 
 
-def _on_columns(
+def on_columns(
     criterion: Any, output: Any, y: Tensor, outputs: tuple[int, ...], ignored: int
 ) -> tuple[Any, Any, Tensor]:
     """Keep the columns ``outputs``, and renumber the classes from 0 to match.
@@ -108,7 +108,7 @@ class Classification(Tallied):
             return criterion, output, y
         if (ignored := getattr(criterion, "ignore_index", -1)) >= 0 and y.dim() == 1:
             y = y.masked_fill(y == ignored, _IGNORED)
-        return _on_columns(criterion, output, y, outputs, _IGNORED)
+        return on_columns(criterion, output, y, outputs, _IGNORED)
 
 
 @dataclass(frozen=True)
@@ -179,4 +179,4 @@ class Segmentation(Tallied):
         ignored = self.ignore_index
         if 0 <= ignored < len(outputs):  # Renumbering gives that id to a real class.
             ignored = _IGNORED
-        return _on_columns(criterion, output, y, outputs, ignored)
+        return on_columns(criterion, output, y, outputs, ignored)

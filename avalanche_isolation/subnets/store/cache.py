@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +34,10 @@ class ModuleCache:
 
     def __init__(self, store: TaskStore):
         self.store = store
-        self._size = sum(values.nbytes for values in store.ledger.values.values())
+        values, tasks = store.ledger.values, store.subnetworks.values()
+        changed = {name for s in tasks for name in (*s.changes, *s.masks, *s.private)}
+        self._varying = values.keys() & changed if store.sharing.independent else values
+        self._size = sum(values[name].nbytes for name in self._varying)
         self._resident: dict[Hashable, nn.Module] = {}
         self._guests: dict[Hashable, nn.Module] = {}
         self._spare: dict[str, Tensor] = {}
@@ -49,9 +53,18 @@ class ModuleCache:
 
         ``None`` gives an untrained head on the newest subnetwork, if there is one.
         """
-        store, extra = self.store, self.store.layout.calling.arguments
+        alone = self.store.sharing.batch_statistics and batches.count(x) == 1
+        with self.using(index, alone) as module:
+            return batches.call(module, x, self.store.layout.calling.arguments)
+
+    @contextmanager
+    def using(self, index: int | None, alone: bool = False) -> Iterator[nn.Module]:
+        """A subnetwork's module, which holds its weights until the block ends.
+
+        :param alone: It is for single samples, which have no batch statistics.
+        """
+        store = self.store
         body = max(store.subnetworks, default=None) if index is None else index
-        alone = store.sharing.batch_statistics and batches.count(x) == 1
         key = index, alone
 
         def build(shared: Mapping[str, Tensor]) -> nn.Module:
@@ -63,14 +76,15 @@ class ModuleCache:
             if key not in self._resident and (room or body is None):
                 self._resident[key] = flattened(build(self._weights(body)))
         if key in self._resident:
-            return batches.call(self._resident[key], x, extra)
+            yield self._resident[key]
+            return
         assert body is not None
         with self._using_spare:
             self._fill_spare(body)
             self._lent |= torch.is_grad_enabled()
             if key not in self._guests:
-                self._guests[key] = build(self._spare)
-            return batches.call(self._guests[key], x, extra)
+                self._guests[key] = build({**store.ledger.values, **self._spare})
+            yield self._guests[key]
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -85,9 +99,9 @@ class ModuleCache:
         self._in_spare = None  # In case this is interrupted.
         if self._lent:
             self._spare, self._guests, self._lent = {}, {}, False
-        for name, values in self.store.ledger.values.items():
+        for name in self._varying:
             if name not in self._spare:
-                self._spare[name] = torch.empty_like(values)
+                self._spare[name] = torch.empty_like(self.store.ledger.values[name])
             spare = self._spare[name]
             weight = shared_weight(self.store, index, name, spare)
             if weight is not spare:

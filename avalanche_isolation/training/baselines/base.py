@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Required
 
-from avalanche_isolation._errors import refusal
+from avalanche_isolation._errors import raise_any, refusal
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.head_search import HeadPaths
 from avalanche_isolation.subnets.heads import width_of
@@ -54,7 +54,7 @@ class Baseline(BaseLoop, Naive):
     :param optimizer: Any optimizer over the network's parameters.
     :param head: The path of the output layer, if it is not found by itself.
     :param objective: ``"classification"`` (the default), ``"multilabel"``,
-        ``"regression"``, ``"segmentation"``, or an
+        ``"regression"``, ``"segmentation"``, ``"generation"``, ``"tagging"``, or an
         :class:`~avalanche_isolation.subnets.Objective`.
     :param criterion: The loss; by default the objective's, such as cross-entropy.
     :param plugins: They run before the method's own. The list is not changed.
@@ -80,6 +80,9 @@ class Baseline(BaseLoop, Naive):
     ):
         objective = model.objective if isinstance(model, PerTask) else objective
         self.objective = as_objective(objective or "classification")
+        raise_any(self.objective.network_problems(model))
+        if self.objective.generates:  # Logits over a vocabulary are large.
+            kwargs.setdefault("eval_mb_size", None)
         self._network, self._head_paths = model, head
         model = self._model_for(model)
         # A single head under the user's own loss may have any targets.
@@ -129,6 +132,7 @@ class Baseline(BaseLoop, Naive):
     def _to_device(self) -> None:
         if not self._any_targets:
             x, y, *rest = self.mbatch
+            raise_any(self.objective.batch_problems(self._network, x))
             self.mbatch = [x, prepared_targets(y, self.objective), *rest]
         super()._to_device()
 
@@ -140,9 +144,15 @@ class Baseline(BaseLoop, Naive):
             return labels_of(self.experience)[:1]
         return self.mb_task_id.unique().tolist()
 
+    def _task_output(self, task: int) -> Any:
+        if self.objective.per_token and task not in self.model.widths:
+            y = self.mb_y  # Only the targets tell the shape of an unknown task's zeros.
+            return y.new_zeros(*y.shape, int(y.max()) + 1).float()
+        return self.model(self.mb_x, task, _whole=True)
+
     def _logits(self) -> Tensor:
         if isinstance(self.model, PerTask) and len(tasks := self._batch_tasks()) == 1:
-            self._whole_output = self.model(self.mb_x, tasks[0], _whole=True)
+            self._whole_output = self._task_output(tasks[0])
         elif is_multi_task_module(self.model):
             self._whole_output = self.model(self.mb_x, self.mb_task_id)
         else:

@@ -20,7 +20,8 @@ class FineTuning(Baseline, stored_name="FineTuning"):
     """Avalanche's ``Naive`` with a head for each task label.
 
     :param shared_head: Keep the network's own single head, for streams without
-        task labels. It must be wide enough for all their classes.
+        task labels. It must be wide enough for all their classes. A language model
+        always keeps its vocabulary head.
     """
 
     def __init__(
@@ -33,6 +34,6 @@ class FineTuning(Baseline, stored_name="FineTuning"):
         super().__init__(**options)
 
     def _model_for(self, network: nn.Module) -> nn.Module:
-        if self._shared_head:
+        if self._shared_head or self.objective.generates:
             return network
         return TaskHeads(network, self._head_paths, self.objective)

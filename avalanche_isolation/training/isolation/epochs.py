@@ -26,8 +26,6 @@ from avalanche_isolation.training.stock.experiences import (
     outputs_of,
 )
 
-_LEAST_EVAL_BATCH = 64  # Smaller batches would only make scoring slower.
-
 
 class EpochDriver:
     """Turns a strategy's data, epochs and steps into the calls of a ``TaskTrainer``.
@@ -92,7 +90,7 @@ class EpochDriver:
         return samples, self.loop.options.steps(len(samples))
 
     def _plain_samples(self, dataset: Any) -> Samples:
-        size = max(self.strategy.train_mb_size, _LEAST_EVAL_BATCH)
+        size = max(self.strategy.train_mb_size, self.objective.reading_batch)
         return self._samples(dataset.eval(), size)
 
     def hold_out(self) -> None:

@@ -65,6 +65,9 @@ class OnlineDriver:
             reason = "only the built-in router finds the boundaries that it hides"
             remedy = "give router=True, or split it with access_task_boundaries=True"
             found.append(Problem("router", reason, remedy))
+        if self.strategy.model.objective.per_token:
+            reason = "it is online, and targets that are sequences need whole tasks"
+            found.append(Problem("experience", reason, "train on whole experiences"))
         if self.loop.ranks.count > 1:
             reason = "an online stream is trained by one process"
             found.append(Problem("distributed", reason, "leave it out"))

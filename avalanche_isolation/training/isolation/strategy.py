@@ -90,7 +90,7 @@ class IsolatingStrategy(BaseLoop):
     :param router: Fit a router, so that samples need no task label. It may be your own
         :class:`~avalanche_isolation.routing.Router`.
     :param objective: ``"classification"`` (the default), ``"multilabel"``,
-        ``"regression"``, ``"segmentation"``, or an
+        ``"regression"``, ``"segmentation"``, ``"generation"``, ``"tagging"``, or an
         :class:`~avalanche_isolation.subnets.Objective`.
     :param criterion: The loss; by default the objective's, such as cross-entropy.
     :param plugins: They run before the method's own. The list is not changed.
@@ -135,6 +135,8 @@ class IsolatingStrategy(BaseLoop):
         if not isinstance(model, IsolatedModel):
             objective = objective or "classification"
             model = IsolatedModel(model, head=head, router=router, objective=objective)
+        if model.objective.generates:  # Logits over a vocabulary are large.
+            options.setdefault("eval_mb_size", None)
         super().__init__(
             model=model,
             optimizer=optimizer,

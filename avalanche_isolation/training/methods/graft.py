@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from avalanche_isolation.allocation import FrozenBase
 from avalanche_isolation.reuse import Grafting
+from avalanche_isolation.subnets.active.trial import TargetModules
 from avalanche_isolation.training.isolation.plugin import IsolationPlugin
 from avalanche_isolation.training.isolation.strategy import IsolatingStrategy
 
 
 class GraftPlugin(IsolationPlugin):
-    """:class:`Graft` as a plugin, with the same option."""
+    """:class:`Graft` as a plugin, with the same options."""
 
-    def __init__(self, *, budget: float = 0.015):
-        super().__init__(reuse=Grafting(budget), allocation=FrozenBase(norms=True))
+    def __init__(self, *, budget: float = 0.015, target_modules: TargetModules = None):
+        reuse = Grafting(budget, target_modules)
+        super().__init__(reuse=reuse, allocation=FrozenBase(norms=True))
 
 
 class Graft(IsolatingStrategy, plugin=GraftPlugin):
@@ -28,4 +30,7 @@ class Graft(IsolatingStrategy, plugin=GraftPlugin):
 
     :param budget: The share of the weights that the hardest task may hide. Each costs
         about a byte. With 0, a task is only a closed-form head.
+    :param target_modules: The only layers whose weights are scored, as for
+        :class:`~avalanche_isolation.training.LoRA`. Each score takes four bytes in
+        training, and ``budget`` is then a share of these layers.
     """

@@ -11,9 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from avalanche_isolation import IsolationError
-from avalanche_isolation.benchmarks import heterogeneous_benchmark, preparation, prepare
+from avalanche_isolation.benchmarks import heterogeneous_benchmark, prepare
 from avalanche_isolation.models import Backbone
 from avalanche_isolation.models.backbones.backbone import _open_published
+from avalanche_isolation.models.backbones.text import _cached_tokenizer
 from tests.benchmarks import tiny_models
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
@@ -45,7 +46,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     _open_published.cache_clear()
-    preparation._cached_tokenizer.cache_clear()
+    _cached_tokenizer.cache_clear()
     yield hub
     _open_published.cache_clear()
     hub.stop()

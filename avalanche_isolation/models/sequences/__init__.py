@@ -1,0 +1,4 @@
+"""Models whose outputs are sequences: their texts, their answers and their exports.
+
+This package imports no Avalanche.
+"""
