@@ -10,7 +10,7 @@ from typing import Dict, Optional, Sequence
 import torch
 from avalanche.benchmarks import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
-from avalanche.models import IncrementalClassifier
+from avalanche.models import IncrementalClassifier, MultiTaskModule
 from avalanche.training.plugins import EarlyStoppingPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ FIRST_DIVISOR = 3  # Ours: with it, 2 / (n + 2) of the weights are free after n 
 RISES_FROM, RISES_UNTIL = 0.125, 0.8  # Ours: parts of a domain's training time.
 INTERVAL = 8  # Ours: the steps between two rises.
 SLOW = 0.1  # Ours: at the full learning rate, a threshold outruns its row's weights.
+# Alpha times the samples of all epochs. The paper's examples, under SGD, have 3 to 14.
+SGD_ALPHA, ADAPTIVE_ALPHA = 10, 60
 
 
 def surrogate_slope(x: Tensor) -> Tensor:
@@ -134,7 +136,7 @@ class AdaptCLPlugin(SupervisedPlugin):
         if self.domains and not any(w.free.any() for w in self.weights.values()):
             raise ValueError(
                 "No weights are free. Start again with a wider network, or with a "
-                "higher alpha or none."
+                "higher alpha."
             )
 
     @torch.no_grad()
@@ -160,6 +162,12 @@ class AdaptCLPlugin(SupervisedPlugin):
         group = dict(strategy.optimizer.param_groups[0], weight_decay=0.0)
         group["params"] = [weight.thresholds for weight in self.weights.values()]
         self._optimizer = type(strategy.optimizer)([group], lr=group["lr"])
+        self._sgd = type(self._optimizer) is torch.optim.SGD
+        self._alpha = self.alpha
+        heads = any(isinstance(m, MultiTaskModule) for m in strategy.model.modules())
+        if self.alpha is None and heads:
+            samples = len(strategy.experience.dataset) * strategy.train_epochs
+            self._alpha = (SGD_ALPHA if self._sgd else ADAPTIVE_ALPHA) / samples
 
     def before_training_iteration(self, strategy, **kwargs):
         for module in strategy.model.modules():
@@ -172,20 +180,18 @@ class AdaptCLPlugin(SupervisedPlugin):
         for name, parameter in self._parameters.items():
             if name in self.weights:
                 if parameter.grad is not None:
-                    gradient = self.weights[name].backward(parameter.grad, self.alpha)
+                    gradient = self.weights[name].backward(parameter.grad, self._alpha)
                     parameter.grad.copy_(gradient)
                 parameter.copy_(self.weights[name].candidates)
             elif self.domains:
                 parameter.grad = None  # So neither momentum nor decay moves it.
-        as_in_paper = (
-            self.alpha is not None and type(self._optimizer) is torch.optim.SGD
-        )
+        as_in_paper = self._alpha is not None and self._sgd
         lr = strategy.optimizer.param_groups[0]["lr"]
         self._optimizer.param_groups[0]["lr"] = lr if as_in_paper else SLOW * lr
         self._optimizer.step()
         self._optimizer.zero_grad()
         step = strategy.clock.train_exp_iterations
-        if self.alpha is None and step % INTERVAL == 0:
+        if self._alpha is None and step % INTERVAL == 0:
             progress = (step + 1) / (strategy.train_epochs * len(strategy.dataloader))
             for weight in self.weights.values():
                 weight.raise_thresholds(progress)
@@ -202,7 +208,7 @@ class AdaptCLPlugin(SupervisedPlugin):
         finite = all(w.margin().isfinite().all() for w in self.weights.values())
         for name, weight in self.weights.items():
             if finite:
-                weight.freeze(weight.best() if self.alpha is None else weight.mask())
+                weight.freeze(weight.best() if self._alpha is None else weight.mask())
             self._parameters[name].copy_(weight.frozen)
         if not finite:
             again = "train this domain again" if self.domains else "build a new model"
@@ -255,7 +261,9 @@ class AdaptCL(SupervisedTemplate):
     default we depart twice. The thresholds are raised until domain :math:`i`, counted
     from 0, keeps :math:`1 / (i + 3)` of each layer's free weights. And the loss gains
     each layer's sum of squares of new weights, over that of its frozen ones, so that
-    earlier domains lose less.
+    earlier domains lose less. Under that schedule a multi-head model can lose most of
+    its first task. So it gets the paper's loss, with an ``alpha`` of 10 over the
+    samples of all epochs, or of 60 over them under any optimizer but SGD.
 
     :param alpha: A number gives the paper's method instead, whose loss gains
         :math:`\alpha \sum e^{-t}`.

@@ -137,6 +137,17 @@ class AdaptCLTest(unittest.TestCase):
         growing = normalised(IncrementalClassifier(64))
         self.learn(make(growing), tasks(task_labels=False))
 
+    def test_a_multi_head_model_gets_the_papers_loss(self):
+        stream = tasks()
+        for optimizer, weight in (sgd, 10), (adamw, 60):
+            found = []
+            for alpha in None, weight / (80 * 6):
+                torch.manual_seed(0)
+                strategy = make(MTSimpleMLP(16, 64), optimizer, alpha=alpha)
+                strategy.train(stream)
+                found.append(answers(strategy.model, stream[0])[0])
+            self.assertTrue(torch.equal(*found))
+
     def test_convolutional_models(self):
         images = {"shape": (3, 32, 32), "samples": 4}
         for network, stream in [

@@ -61,7 +61,7 @@ class AdaptCLPlugin(IsolationPlugin):
             remedy = 'give "auto", "paper" or "released"'
             raise refusal("variant", f"{variant!r} is not known", remedy)
         by_row = _ByRow(alpha)
-        # With a head for each task, the schedule forgets far more than the loss does.
+        # With a head for each task, the schedule can lose most of the first task.
         by_row.scheduled = variant == alpha == "auto" and bool(shared_head)
         allocation = _ByLayer(alpha) if variant == "released" else by_row
         allocation.sharing = OneView(
