@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
+from torch import Tensor
+
 from avalanche_isolation._errors import check_count, raise_any
 from avalanche_isolation.allocation.base import AllocationPolicy
 from avalanche_isolation.allocation.private_layers import PrivateLayers, spread
@@ -20,6 +22,9 @@ _INTERVAL = 8  # Steps between two choices of the mask.
 # In a stream of unknown length, task i leaves room for 1.5 + i / 4 more.
 _TO_COME, _MORE_WITH_EACH = 1.5, 0.25
 _MOST_SHARES = 2  # No layer gives up more than so many times the task's share.
+# A pruned layer learns less in a step than a whole one, which a short task cannot make
+# up for. So its free weights move this many times as far, until the masks are fixed.
+_SHORT_GAIN = 2
 
 
 class _PruningGate(Gate):
@@ -34,13 +39,21 @@ class _PruningGate(Gate):
         self.free = {name: int(layer.keep.count_nonzero()) for name, layer in pruned}
         self.targets = self._plan(self.share)
         self.steps = 0
+        self.amplified = list(self.free) if trial.short else []
 
     def start(self, layers: Mapping[str, Layer]) -> None:
         self.tiny.start(layers)
         for name in self.free:
             layers[name].feedback = True
+        for name in self.amplified:
+            layers[name].parameter.div_(_SHORT_GAIN)
         if self.room < len(layers):
             self._prune(layers, 1)
+
+    def forward(
+        self, layer: Layer, reused: Tensor, keep: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return reused, keep * _SHORT_GAIN if layer.name in self.amplified else keep
 
     def _plan(self, share: float) -> dict[str, int]:
         """How many free weights each layer keeps in the end."""
@@ -64,6 +77,8 @@ class _PruningGate(Gate):
 
     def settle(self, layers: Mapping[str, Layer]) -> None:
         self._prune(layers, 1)
+        for name in self.amplified:
+            layers[name].parameter.mul_(_SHORT_GAIN)
         for layer in layers.values():
             layer.feedback = False
 

@@ -17,6 +17,7 @@ from avalanche_isolation.subnets.active.trial import Trial
 # Scores start within 1 of the boundary. Their peak learning rate is this over the root
 # of the number of steps, so that noise moves them equally far in a run of any length.
 _SPEED = 1.7
+_SHORT_LR = 0.2  # A short task has no time to recover from more flips than this gives.
 # Many bits that flip at once, before the head has learned anything, kill hidden units.
 _WARM_UP = 0.2  # So the learning rate rises over this part of the run.
 _NEVER = -1e30  # A score that cannot turn positive.
@@ -25,11 +26,11 @@ _NEVER = -1e30  # A score that cannot turn positive.
 class _BitGate(Gate):
     stored_attributes: ClassVar = {"peak": "peak_lr"}
 
-    def __init__(self, starts: Mapping[str, Tensor], steps: int):
+    def __init__(self, starts: Mapping[str, Tensor], peak_lr: float):
         super().__init__()
         self.scores = {name: nn.Parameter(start) for name, start in starts.items()}
         self.registered = nn.ParameterList(self.scores.values())
-        self.peak_lr = _SPEED / math.sqrt(steps)
+        self.peak_lr = peak_lr
         # A score's gradient carries its weight as a factor, so it can be tiny.
         self.optimizer = torch.optim.Adam(self.registered, eps=1e-12, fused=True)
 
@@ -66,15 +67,15 @@ class LearnedReuse(ReuseAll, stored_name="LearnedReuse"):
     through to the scores, which have an Adam of their own.
 
     :param warm_start: Start with the weights that the previous task sees. ``False``
-        starts with a random half, which is more accurate on long streams. A task of an
-        online stream has to answer from its first batches, so it always starts warm.
+        starts with a random half, which is more accurate on long streams. A task that
+        is short or online has to answer after a few batches, so it always starts warm.
     """
 
     def __init__(self, *, warm_start: bool = True):
         self.warm_start = warm_start
 
     def _first_visible(self, trial: Trial) -> Mapping[str, Tensor]:
-        if self.warm_start or trial.streaming:
+        if self.warm_start or trial.streaming or trial.short:
             return {name: w != 0 for name, w in trial.previous_weights().items()}
         return {n: torch.rand_like(a.values) < 0.5 for n, a in trial.layers.items()}
 
@@ -88,4 +89,5 @@ class LearnedReuse(ReuseAll, stored_name="LearnedReuse"):
             * (2 * visible[name] - 1)
             for name in names
         }
-        return _BitGate(starts, trial.steps * trial.epochs)
+        usual = _SPEED / math.sqrt(trial.steps * trial.epochs)
+        return _BitGate(starts, _SHORT_LR if trial.short else usual)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from torch import nn
 
 from avalanche_isolation import GRAPAPlus, RoutedAdaptCL
@@ -82,7 +83,8 @@ def test_reuse_is_chosen_weight_by_weight(method):
 @pytest.mark.parametrize(("method", "share"), [(GRAPAPlus, 0.5), (RoutedAdaptCL, 1)])
 def test_what_a_task_reuses_at_first(method, share, monkeypatch):
     monkeypatch.setattr("avalanche_isolation.reuse.learned._SPEED", 0)
-    usage = h.trained(h.two_tasks(), h.mlp(), method, router=False).model.usage()
+    options = {"router": False, "train_epochs": 10}  # So that no task is short.
+    usage = h.trained(h.two_tasks(), h.mlp(), method, **options).model.usage()
     reused = usage.tasks[1].reused / usage.tasks[0].owned
     assert reused == pytest.approx(share, abs=0.05)
 
@@ -135,3 +137,29 @@ def test_supsup_and_piggyback_store_one_bit_for_each_weight():
         assert 0 < masks <= (192 + 32) * 32 // 8 + 2 * 32  # With two coding tables.
         weight = model.export(0)[1].weight
         assert torch.equal(weight.sign(), initial.sign() * (weight != 0))
+
+
+@pytest.mark.filterwarnings("ignore:.*chance")
+def test_a_short_task_starts_from_the_previous_mask_and_flips_few_bits():
+    options = {"router": False, "train_epochs": 2, "train_mb_size": 16}
+    usage = h.trained(
+        h.two_tasks(count=80), h.mlp(), GRAPAPlus, **options
+    ).model.usage()
+    assert 0.8 < usage.tasks[1].reused / usage.tasks[0].owned < 1
+
+
+@pytest.mark.filterwarnings("ignore:.*chance")
+@pytest.mark.parametrize(("steps", "gain"), [(29, 2), (30, 1)])
+def test_the_free_weights_of_a_short_task_move_twice_as_far(steps, gain):
+    class OnlyOneStep(SupervisedPlugin):
+        def after_update(self, strategy, **kwargs):
+            strategy.optimizer.param_groups[0]["lr"] = 0
+
+    net = h.mlp()
+    initial = net[1].weight.detach().clone()
+    options = {"router": False, "train_epochs": steps, "train_mb_size": 32}
+    options |= {"optimizer": partial(h.adam, lr=1e-3), "plugins": [OnlyOneStep()]}
+    model = h.trained(h.toy([(0, 1)], count=32), net, GRAPAPlus, **options).model
+    weight = model.export(0)[1].weight.detach()
+    moved = (weight - initial)[weight != 0].abs()  # Adam's first step is its rate.
+    assert float(moved.median()) == pytest.approx(gain * 1e-3, rel=0.01)
