@@ -23,6 +23,7 @@ from avalanche_isolation._processes import keep_freed_memory
 from benchmarks.speed import (
     decoding,
     inference,
+    language,
     learner,
     loading,
     memory,
@@ -46,6 +47,10 @@ GROUPS = {
     "router": routed.router,
     "online": online.per_sample,
     "learner": learner.folders,
+    "language-training": language.training,
+    "language-memory": language.memory,
+    "generating": language.generating,
+    "prompt-routing": language.routing,
     "loading": loading.speedup,
     "decoding": decoding.scaling,
     "memory": memory.peak,

@@ -75,6 +75,9 @@ def _longest_delay(summary: Summary) -> str:
 
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
+    "rouge": ("ROUGE-L", lambda s: _accuracy(s["acc"])),
+    "f1": ("entity F1", lambda s: _accuracy(s["acc"])),
+    "exact": ("exact match (%)", lambda s: _accuracy(s["exact_match"])),
     "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
     "learned": ("each task, when learned", _each_task(_diagonal)),
     "late": ("last five tasks (%)", _last_five),

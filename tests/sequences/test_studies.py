@@ -2,8 +2,15 @@
 
 import pytest
 
+from avalanche_isolation.cli import request
 from avalanche_isolation.experiments import load_runs
+from avalanche_isolation.experiments.protocol.parsing import (
+    parse_protocol,
+    read_document,
+)
+from benchmarks.language import PROTOCOLS
 from tests.experiments.helpers import rows, run
+from tests.sequences import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -37,3 +44,28 @@ def test_a_study_reports_rouge_exact_match_and_routing(folders, tmp_path):
     assert {row["metric"] for row in rows(tmp_path / "out" / "results.csv")} == {
         "ROUGE-L"
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("superni", "t5"), ("causal", "llama"), ("tagging", "bert")]
+)
+def test_every_method_of_a_protocol_runs(name, kind, folders, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    document = read_document(PROTOCOLS / f"language-{name}.toml")
+    parse_protocol(document, name, PROTOCOLS)
+    sources = [folders[kind].with_name(f"{task}.jsonl") for task in tiny.TASKS]
+    limits = {"max_length": 20, "max_answer_length": 4}
+    if name == "tagging":
+        sentences = [{"tokens": s, "tags": s} for s in tiny.sentences(["ant", "bee"])]
+        sources, limits = [tiny.write_rows(tmp_path / "words.jsonl", sentences)], {}
+    document["streams"][0] |= {"sources": list(map(str, sources)), **limits}
+    for method in document["methods"]:
+        method |= {key: values[0] for key, values in method.pop("tune").items()}
+        method["name"] = method["name"].replace("rivals.py", f"{PROTOCOLS}/rivals.py")
+    document |= {"models": [str(folders[kind])], "epochs": 1, "train_limit": 32}
+    monkeypatch.setattr(request, "read_document", lambda _: document)
+    done = run(tmp_path, "")
+    assert done.status == 0, done.out + done.err
+    runs = load_runs(tmp_path / "out", "study")
+    assert len(runs) == len(document["methods"])
+    assert all(None not in each.result.matrix[-1] for each in runs)
