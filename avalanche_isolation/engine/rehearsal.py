@@ -179,7 +179,7 @@ def _rehearse_route(predictor: Predictor, x: Inputs, y: Tensor) -> None:
         if not router.accepts(kind, x):
             reason = f"a batch of {batches.describe(x)} is unlike earlier tasks"
             raise refusal("router", reason, "use one kind of input, or router=False")
-        route, _ = fit_route(router, store, [(x, y)], predictor.objective)
+        route, _ = fit_route(router, store, [(x, y)], predictor.objective, kind)
         files.flatten(route)
         reader = router.reader([route], Network(store))
         reader.to(working_device(y.device, reader.features)).read(x)

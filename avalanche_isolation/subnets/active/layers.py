@@ -34,6 +34,11 @@ def straight_through(value: Tensor, latent: Tensor) -> Tensor:
     return _StraightThrough.apply(value, latent)
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """The one entry of a tensor that repeats it throughout, or else the tensor."""
+    return tensor if any(tensor.stride()) else tensor[(0,) * tensor.dim()]
+
+
 class Layer:
     """One shared weight tensor, as the task in training sees it.
 
@@ -70,35 +75,42 @@ class Layer:
         self.private = self.feedback = False
         self.changes: tuple[Change, ...] = ()
         self.set_reuse(torch.zeros((), dtype=torch.bool, device=owner.device))
-        self.set_keep(self.free)
+        self.set_keep(torch.ones((), dtype=torch.bool, device=owner.device))
         # ``set_keep`` clears these shortcuts, as computing them makes a GPU wait.
-        self.keeps_all, self.keeps_none = bool(self.keep.all()), not self.keep.any()
+        keep = unexpanded(self.keep)
+        self.keeps_all, self.keeps_none = bool(keep.all()), not keep.any()
 
     @property
     def free(self) -> Tensor:
         """The entries that no finished subnetwork owns."""
         return self.owner == FREE
 
-    def _compact(self, mask: Tensor) -> Tensor:
-        """In a frozen base most masks are all alike, and one entry serves for all."""
-        if any(self.owner.stride()) or 0 < mask.count_nonzero() < mask.numel():
-            return mask
-        return mask.flatten()[0].clone().expand_as(mask)
+    def _among(self, mask: Tensor, free: bool) -> Tensor:
+        """The free or the frozen entries under ``mask``, as one entry if all are alike.
+
+        That is usual in a frozen base, whose masks then take no memory.
+        """
+        owner = unexpanded(self.owner)
+        mask = ((owner == FREE) == free) & unexpanded(mask)
+        if not owner.dim() and mask.count_nonzero() in (0, mask.numel()):
+            return mask.flatten()[0].clone()
+        return mask
 
     def set_reuse(self, mask: Tensor) -> None:
         """Let the task reuse the frozen entries where ``mask`` is true."""
-        self.reuse = self._compact(~self.free & mask & (not self.private))
-        self.reuses = bool(self.reuse.any())
+        reuse = self._among(mask, free=False) & (not self.private)
+        self.reuse, self.reuses = reuse.expand_as(self.owner), bool(reuse.any())
         self.set_changes(())
 
     def set_changes(self, changes: Sequence[Change]) -> None:
         """Set the final task weights, which change the entries that the task reuses."""
         self.changes = tuple(changes)
         self._reused: Tensor | None = None
+        reuse = unexpanded(self.reuse)
         if not (self.reuses or changes):
             self._reused = self.values.new_zeros(())
-        elif changes or self.reuse.all() or self.values.numel() < _LARGE:
-            seen = self.values if self.reuse.all() else self.values * self.reuse
+        elif changes or reuse.all() or self.values.numel() < _LARGE:
+            seen = self.values if reuse.all() else self.values * reuse
             self._reused = compose(seen, [change.unpack(seen) for change in changes])
 
     @property
@@ -112,7 +124,7 @@ class Layer:
 
     def set_keep(self, mask: Tensor) -> None:
         """Let the task train and own the free entries where ``mask`` is true."""
-        self.keep = self._compact((self.free & mask) | self.private)
+        self.keep = (self._among(mask, free=True) | self.private).expand_as(self.owner)
         self.keeps_all, self.keeps_none = self.private, False
         self.gate = self.keep.view(torch.uint8)  # A view, without a copy.
 

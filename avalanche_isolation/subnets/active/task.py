@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.deferred import DeferredWeight
-from avalanche_isolation.subnets.active.layers import Layer
+from avalanche_isolation.subnets.active.layers import Layer, unexpanded
 from avalanche_isolation.subnets.active.pruning import prune
 from avalanche_isolation.subnets.active.recomputing import hold_during_backward
 from avalanche_isolation.subnets.batches import Inputs
@@ -241,7 +241,8 @@ class ActiveTask:
     def keep_ratios(self) -> dict[str, float]:
         """The share of each layer that the task sees."""
         seen = {
-            a.name: ((r != 0) | (k != 0)).float().mean() for a, r, k in self.terms()
+            a.name: ((r != 0) | (unexpanded(k) != 0)).float().mean()
+            for a, r, k in self.terms()
         }
         ratios = torch.stack(list(seen.values())).tolist() if seen else []
         return dict(zip(seen, ratios, strict=True))
@@ -273,11 +274,17 @@ class ActiveTask:
         """
         layers = {n: layer for n, layer in self.layers.items() if not layer.private}
         owning = self.store.sharing.trainable(layers)
-        seen = {name: layer.keep | layer.reuse for name, layer in layers.items()}
+        seen = {
+            name: unexpanded(a.keep) | unexpanded(a.reuse) for name, a in layers.items()
+        }
         subnetwork = Subnetwork(
             label=self.label,
             classes=self.own_classes,
-            masks={n: pack_bits(m) for n, m in seen.items() if owning or not m.all()},
+            masks={
+                n: pack_bits(m.expand_as(layers[n].keep))
+                for n, m in seen.items()
+                if owning or not m.all()
+            },
             private=self._private_state(),
             changes={n: a.changes for n, a in self.layers.items() if a.changes},
             owned={n: int(a.keep.count_nonzero()) for n, a in owning.items()},
