@@ -33,6 +33,10 @@ class AllocationPolicy(Policy, stored_name="AllocationPolicy"):
     needs_free_weights = True
     sharing: Sharing = OwnViews()
 
+    def retraining_for(self, steps: int) -> float:
+        """The share of the epochs that follows pruning in a task of so many steps."""
+        return self.retraining
+
     def choose(self, trial: Trial) -> float:
         """The share of the free weights to prune by magnitude, in [0, 1].
 

@@ -13,7 +13,7 @@ from avalanche_isolation.allocation.private_layers import PrivateLayers, spread
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer
 from avalanche_isolation.subnets.active.pruning import cubic, largest
-from avalanche_isolation.subnets.active.trial import Trial
+from avalanche_isolation.subnets.active.trial import FEW_STEPS, Trial
 
 # These constants were chosen on validation data, by the protocols plus-ablations and
 # plus-long-ablations. The first two are parts of the time before the masks are fixed.
@@ -23,7 +23,7 @@ _INTERVAL = 8  # Steps between two choices of the mask.
 _TO_COME, _MORE_WITH_EACH = 1.5, 0.25
 _MOST_SHARES = 2  # No layer gives up more than so many times the task's share.
 # A pruned layer learns less in a step than a whole one, which a short task cannot make
-# up for. So its free weights move this many times as far, until the masks are fixed.
+# up for. So its free weights move this many times as far.
 _SHORT_GAIN = 2
 
 
@@ -104,6 +104,10 @@ class GradualPruning(AllocationPolicy, stored_name="GradualPruning"):
         if expected_tasks is not None:
             raise_any(check_count("expected_tasks", expected_tasks))
         self.expected_tasks = expected_tasks
+
+    def retraining_for(self, steps: int) -> float:
+        # A short task needs all its steps to choose the masks.
+        return 0.0 if steps < FEW_STEPS else self.retraining
 
     def _share(self, index: int) -> float:
         """The share of the free weights that the task with this index gets."""

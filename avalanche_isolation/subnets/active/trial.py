@@ -26,7 +26,7 @@ from avalanche_isolation.subnets.store.copies import shared_weights
 
 #: Layers by the ends of their paths, or by a regular expression; ``None`` means all.
 TargetModules = str | Sequence[str] | None
-_FEW_STEPS = 30  # From here on, what helps a short task gained nothing in validation.
+FEW_STEPS = 30  # From here on, what helps a short task gained nothing in validation.
 
 
 class Trial:
@@ -122,7 +122,7 @@ class Trial:
     @property
     def short(self) -> bool:
         """Whether the task has fewer than 30 steps in all."""
-        return not self.streaming and self.steps * self.epochs < _FEW_STEPS
+        return not self.streaming and self.steps * self.epochs < FEW_STEPS
 
     @property
     def lr(self) -> float:

@@ -44,7 +44,9 @@ class EpochDriver:
         self.objective, method = loop.engine.finished.objective, loop.method
         self.holds_out = method.reuse.holds_out or method.allocation.holds_out
         self.trainer: TaskTrainer | None = None
-        epochs, share = self.strategy.train_epochs, method.allocation.retraining
+        epochs, size = self.strategy.train_epochs, self.strategy.train_mb_size
+        steps = loop.options.steps(-(-len(self.strategy.experience.dataset) // size))
+        share = method.allocation.retraining_for(epochs * steps)
         loop.retrains = share > 0 if epochs_after is None else epochs_after > 0
         if epochs_after is None:
             epochs_after = min(max(int(epochs * share + 1e-9), share > 0), epochs - 1)

@@ -40,5 +40,5 @@ class GRAPAPlus(IsolatingStrategy, plugin=GRAPAPlusPlugin):
         Private copies of tiny layers count against it.
     :param expected_tasks: The length of the stream, if it is known.
     :param post_prune_epochs: How many of ``train_epochs`` follow the fixing of the
-        masks. The default is a ninth, and at least one.
+        masks. The default is a ninth and at least one, or none under 30 steps.
     """

@@ -163,3 +163,17 @@ def test_the_free_weights_of_a_short_task_move_twice_as_far(steps, gain):
     weight = model.export(0)[1].weight.detach()
     moved = (weight - initial)[weight != 0].abs()  # Adam's first step is its rate.
     assert float(moved.median()) == pytest.approx(gain * 1e-3, rel=0.01)
+
+
+@pytest.mark.parametrize(("epochs", "fixed"), [(29, 0), (30, 3)])
+def test_a_short_task_fixes_its_masks_only_at_the_end(epochs, fixed):
+    class Epochs(SupervisedPlugin):
+        without_gates = 0
+
+        def after_training_epoch(self, strategy, **kwargs):
+            self.without_gates += not strategy.model.engine.active.gates
+
+    counter, options = Epochs(), {"train_epochs": epochs, "train_mb_size": 32}
+    benchmark = h.toy([(0, 1)], count=32)
+    h.trained(benchmark, h.mlp(), GRAPAPlus, router=False, plugins=[counter], **options)
+    assert counter.without_gates == fixed
