@@ -60,7 +60,7 @@ class Predictions(NamedTuple):
     :param tasks: The position of the task that answered.
     :param outputs: The class id within that task.
     :param probabilities: Of the class, and of the task too where there was a choice.
-    :param familiarity: Below 0 for a sample that is unlike every task, if asked for.
+    :param familiarity: Below 0 for a sample that is unlike its task, if asked for.
     :param features: The router's, if it ran.
     """
 
@@ -76,6 +76,7 @@ class TaskChoice(nn.Module):
 
     :param subnetworks: The ids of each task's subnetworks.
     :param classes: The class ids of each task.
+    :param any_task: A sample is familiar if any task knows it, not only its own.
     :ivar among: The ids of all the subnetworks.
     :ivar owners: The position of the task of each.
     """
@@ -84,9 +85,13 @@ class TaskChoice(nn.Module):
     lacking: Tensor
 
     def __init__(
-        self, subnetworks: Sequence[Sequence[int]], classes: Sequence[Collection[int]]
+        self,
+        subnetworks: Sequence[Sequence[int]],
+        classes: Sequence[Collection[int]],
+        any_task: bool = False,
     ):
         super().__init__()
+        self.any_task = any_task
         self.among = [index for own in subnetworks for index in own]
         owners = [task for task, own in enumerate(subnetworks) for _ in own]
         self.width = 1 + max(map(max, classes))
@@ -108,6 +113,11 @@ class TaskChoice(nn.Module):
         lacking = self.lacking.index_select(0, task)
         within = logits.masked_fill(lacking, -math.inf).softmax(1)
         return task, within.argmax(1), share * within.amax(1), within
+
+    def familiarity(self, each: Tensor, task: Tensor) -> Tensor:
+        """Each sample's familiarity to its task, given that to each subnetwork."""
+        others = self.owners != task[:, None]
+        return (each if self.any_task else each.masked_fill(others, -math.inf)).amax(1)
 
 
 class Predictor:
@@ -235,7 +245,11 @@ class Predictor:
 
     @torch.inference_mode()
     def predict(
-        self, x: Inputs, choice: TaskChoice, familiarity: bool = False
+        self,
+        x: Inputs,
+        choice: TaskChoice,
+        familiarity: bool = False,
+        unknown_rate: float | None = None,
     ) -> Predictions:
         """Classify a batch of any size, with one reading for all that is reported.
 
@@ -249,7 +263,7 @@ class Predictor:
             reader, _ = self.reader_for(x, among)
             features, head_input = reader.encode_all(batches.chunks(x, BATCH))
             reading = batches.move(reader.score(features), device)
-            usual = reader.familiarity(features).amax(1) if familiarity else None
+            usual = reader.familiarity(features, unknown_rate) if familiarity else None
 
         def run(index: int, rows: Tensor | None) -> Tensor:
             if head_input is not None and (head := self._head(index)) is not None:
@@ -259,6 +273,7 @@ class Predictor:
 
         output = self.joined(self.answers(x, among, reading, run))
         tasks, outputs, probabilities, _ = choice(output, reading and reading.tasks)
+        usual = None if usual is None else choice.familiarity(usual.to(device), tasks)
         found = Predictions(tasks, outputs, probabilities, usual, features)
         return batches.map_tensors(Tensor.cpu, found)
 

@@ -35,6 +35,7 @@ _CONFUSED = 0.3  # Two equal distributions each take about half of the samples.
 # A cheaper router must give the first task at most this share of the second's samples,
 # which it takes so many of both to show.
 _TOLERATED, _LEAST_TO_CHOOSE = 0.01, 256
+_ENOUGH_OF_A_CLASS = 16  # For its mean, past the samples that a route reads anyway.
 _WORSE = 0.7  # A rival below this share of the task's score answers differently.
 
 
@@ -58,6 +59,19 @@ def enough(data: Iterable[Batch], count: int) -> Iterator[Batch]:
             break
 
 
+def _of_rare_classes(
+    data: Iterable[Batch], objective: Objective, expected: Sequence[int], seen: Any
+) -> Iterator[Batch]:
+    """The inputs and classes that are needed until every class has enough samples."""
+    counts = torch.cat(seen).bincount(minlength=max(expected) + 1)
+    later, ids = iter(data), list(expected)
+    while counts[ids].min() < _ENOUGH_OF_A_CLASS and (batch := next(later, None)):
+        own: Any = objective.classes(batch[1])
+        if len(rows := (counts[own] < _ENOUGH_OF_A_CLASS).nonzero()[:, 0]):
+            counts += own[rows].bincount(minlength=len(counts))
+            yield batches.select(batch[0], rows), own[rows]
+
+
 def input_kind(router: Router, store: TaskStore, x: Inputs) -> Any:
     """The kind of the earlier tasks' inputs, or else that of ``x``."""
     routes = (s.route for s in store.subnetworks.values() if s.route is not None)
@@ -77,8 +91,12 @@ def fit_route(
     data: Iterable[Batch],
     objective: Objective,
     kind: Any = None,
+    expected: Sequence[int] = (),
 ) -> tuple[Route, RouteSamples]:
-    """Fit a route to one experience, without the samples that would ruin it."""
+    """Fit a route to one experience, without the samples that would ruin it.
+
+    :param expected: Its classes. The data is read on for those that are still rare.
+    """
     first = next(later := iter(data))
     kind, parts, classes = kind or input_kind(router, store, first[0]), [], []
     features = router.features(kind, Network(store)).eval()
@@ -86,6 +104,10 @@ def fit_route(
     for x, y in enough(itertools.chain([first], later), router.samples(kind)):
         parts.append(features_of(features, x))
         classes.append(objective.classes(y))
+    if expected and classes[0] is not None:
+        for x, own in _of_rare_classes(later, objective, expected, classes):
+            parts.append(features_of(features, x))
+            classes.append(own)
     blocks = [torch.cat(block).cpu() for block in zip(*parts, strict=True)]
     known = None if classes[0] is None else torch.cat(classes).cpu()  # type: ignore[arg-type]
     samples = RouteSamples(blocks, known).rows(usable_rows(blocks))
@@ -97,13 +119,17 @@ def fit_route(
 
 
 def fit_new_route(
-    router: Router, store: TaskStore, data: Batches, objective: Objective
+    router: Router,
+    store: TaskStore,
+    data: Batches,
+    objective: Objective,
+    classes: Sequence[int],
 ) -> tuple[Route, RouteSamples]:
     """Fit a route. A first task also fits a cheaper one, while it has its samples."""
-    route, samples = fit_route(router, store, data(), objective)
+    route, samples = fit_route(router, store, data(), objective, None, classes)
     chooses = not store.subnetworks and len(samples.features[0]) >= _LEAST_TO_CHOOSE
     if chooses and (kind := router.cheaper(route["kind"], Network(store))):
-        cheaper, _ = fit_route(router, store, data(), objective, kind)
+        cheaper, _ = fit_route(router, store, data(), objective, kind, classes)
         route = {**route, "cheaper": cheaper}
     return route, samples
 
@@ -126,8 +152,7 @@ def choose_first_route(
         shown = len(samples.features[0]) >= _LEAST_TO_CHOOSE
         apart = shown and bool(_taken(router, store, [cheaper], samples) <= _TOLERATED)
         route = cheaper if ranks.agreed(apart) else route
-    chosen = {index: replace(first, route=route)}
-    return replace(store, subnetworks={**store.subnetworks, **chosen})
+    return store.with_subnetwork(index, replace(first, route=route))
 
 
 @torch.no_grad()

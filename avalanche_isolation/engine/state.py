@@ -85,7 +85,7 @@ def _subnetwork_tree(own: Subnetwork) -> Tree:
         "reused": own.reused,
         "route": own.route,
         "class_names": own.class_names,
-    }
+    } | ({"growth": own.growth} if own.growth else {})
 
 
 def _subnetwork(
@@ -107,6 +107,7 @@ def _subnetwork(
         reused=saved["reused"],
         route=_on_cpu(saved["route"]),
         class_names=saved["class_names"],
+        growth=_on_cpu(saved.get("growth")),
     )
 
 
@@ -227,14 +228,18 @@ def load_model(
 
 
 def task_tree(predictor: Predictor, index: int, module: nn.Module) -> Tree:
-    """One classifier on a base that never changes, without that base."""
+    """One classifier on a base that never changes, without that base.
+
+    Its class names and any statistics for growing are left to the caller.
+    """
     store = predictor.store
+    own = replace(store.get(index), label=0, class_names=None, growth=None)
     tree = {
         "head": head_tree(store.layout.head),
         "calling": _calling_tree(store.layout.calling),
         "sharing": store.sharing.stored(),
         "router": predictor.router and predictor.router.name,
-        "subnetwork": _subnetwork_tree(replace(store.get(index), label=0)),
+        "subnetwork": _subnetwork_tree(own),
     }
     return _for_file(tree, module)
 
@@ -258,15 +263,8 @@ def load_tasks(trees: Sequence[tuple[str, int, Tree]], base: nn.Module) -> Predi
     head = head_from_tree(first["head"], next(widths, first["head"]["width"]))
     layout = analyse(base, head, _calling(first["calling"]))
     sharing = Sharing.from_stored(first["sharing"])
-    values = {name: given[name].detach() for name in layout.shared}
-    owners = {name: sharing.unowned(value) for name, value in values.items()}
-    store = TaskStore(
-        layout,
-        sharing,
-        skeleton_of(base),
-        Ledger(values, owners, dict.fromkeys(values, 0.0)),
-        {name: given[name].detach() for name in layout.private + layout.frozen},
-        seed=0,
+    store = replace(
+        TaskStore.of_base(base, layout, sharing),
         subnetworks={
             index: _subnetwork(t["subnetwork"] | {"label": label}, given, sharing, file)
             for index, (file, label, t) in enumerate(trees)

@@ -279,7 +279,7 @@ class TaskTrainer:
                     )
             with self._trial("route"):
                 route, fitted_to = routes.fit_new_route(
-                    router, task.store, plain, self.setup.objective
+                    router, task.store, plain, self.setup.objective, task.own_classes
                 )
         store = task.finished(
             preprocessing, class_names=class_names, route=self.ranks.agreed(route)

@@ -1,16 +1,18 @@
-"""A linear head fitted in closed form: ridge regression, judged by leave-one-out."""
+"""A linear head fitted to fixed features, by ridge regression or class statistics."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from avalanche_isolation.reuse import class_head
+from avalanche_isolation.routing.moments import Moments
 from avalanche_isolation.subnets.objectives import Objective
 from avalanche_isolation.subnets.precision import full_precision
 
@@ -128,3 +130,28 @@ def fit_head(
     weight[list(outputs)], bias[list(outputs)] = rows, scale * mean - rows @ centre
     score = float(objective.score(guesses[penalty] * scale, own))
     return HeadFit(weight.float(), bias.float(), 1 - score)
+
+
+@torch.no_grad()
+def fit_class_head(
+    like: HeadFit, features: Tensor, classes: Tensor, biased: bool
+) -> HeadFit:
+    """Fit a head of this shape to class statistics, and calibrate it by folds.
+
+    With many classes, ridge's squared loss on their indicators costs several points.
+    """
+    x, y = F.normalize(features.cpu().float()), classes.cpu()
+
+    def moments_of(rows: Tensor | slice) -> Moments:
+        return class_head.compacted(Moments.of(x[rows], y[rows]))
+
+    with full_precision(x.device):
+        moments, folds = moments_of(slice(None)), class_head.folds(y, y >= 0)
+        ids = moments.classes
+        rows, outputs = class_head.cross_validated(x, y, folds, moments_of, ids)
+        losses = class_head.scale_losses(outputs, torch.searchsorted(ids, y[rows]))
+        fitted = class_head.fit_weights(moments) * class_head.best_scale(losses)
+    weight, bias = torch.zeros_like(like.weight), torch.zeros_like(like.bias)
+    length = float(features.float().norm(dim=1).mean())
+    weight[ids], bias[ids] = class_head.in_layer(fitted, x.mean(0), length, biased)
+    return replace(like, weight=weight, bias=bias)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from avalanche_isolation._errors import check_number, raise_any, refusal
 from avalanche_isolation.reuse.base import ReuseAll
-from avalanche_isolation.reuse.closed_form import HeadFit, fit_head
+from avalanche_isolation.reuse.closed_form import HeadFit, fit_class_head, fit_head
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer, straight_through
 from avalanche_isolation.subnets.active.pruning import kth_largest
@@ -227,8 +227,9 @@ class _GraftGate(Gate):
 
 
 class Grafting(ReuseAll, stored_name="Grafting"):
-    """Fits the head by ridge regression, and then learns which weights to hide.
+    """Fits the head to the base's features, and then learns which weights to hide.
 
+    That head is from ridge regression or class statistics, whichever validates better.
     A weight's score adds up how much the loss would fall without it, and the
     weights with the highest scores are hidden. The more samples the fitted head gets
     wrong, the more weights a task may hide. Held-out samples choose the best epoch, and
@@ -245,10 +246,29 @@ class Grafting(ReuseAll, stored_name="Grafting"):
         self.budget, self.target_modules = budget, target_modules
         # What the head gets from the unmasked base, and the targets.
         self._unmasked: tuple[Tensor, Tensor] | None = None
+        # Whether the head from class statistics beats ridge. ``None`` asks validation.
+        self._by_statistics: bool | None = False
 
-    def _fit(self, trial: Trial, features: Tensor, y: Tensor) -> HeadFit | None:
+    def _fit(
+        self, trial: Trial, features: Tensor, y: Tensor, held: Any = None
+    ) -> HeadFit | None:
         assert trial.head is not None
         fit = fit_head(trial.head, features, y, trial.objective, trial.classes)
+        if fit is not None and self._by_statistics is not False:
+            other = fit_class_head(
+                fit,
+                features,
+                cast(Tensor, trial.objective.classes(y)),
+                trial.head.bias is not None,
+            )
+            if self._by_statistics is None:  # The last fit reads the held-out ones too.
+                x, truth = held
+                outputs = [
+                    F.linear(x, h.weight.to(x), h.bias.to(x)) for h in (other, fit)
+                ]
+                first, second = (trial.loss(output, truth) for output in outputs)
+                self._by_statistics = first < second
+            fit = other if self._by_statistics else fit
         if fit is not None:
             fit.write(trial.head)
         return fit
@@ -274,7 +294,7 @@ class Grafting(ReuseAll, stored_name="Grafting"):
         if trial.classes and not trial.head_parameters:
             reason = "its head is frozen, or tied to another layer"
             raise refusal("model", reason, "give it a trainable head of its own")
-        fit, self._unmasked = None, None
+        fit, self._unmasked, self._by_statistics = None, None, False
         if trial.streaming:  # Its first samples say too little to stop or validate by.
             if trial.head is not None:
                 fit = self._fit(trial, *trial.head_inputs())
@@ -286,7 +306,9 @@ class Grafting(ReuseAll, stored_name="Grafting"):
             rest, held = (trial.head_inputs(_FIT_SAMPLES, h) for h in (False, True))
             features, y = map(torch.cat, zip(held, rest, strict=True))
             self._unmasked = features, y
-            fit = self._fit(trial, *rest)
+            if trial.objective.classes(y) is not None:
+                self._by_statistics = None
+            fit = self._fit(trial, *rest, held)
         error = fit.error if fit else 1.0
         share, patience = self._share(trial, error), self._patience(error)
         gate = _GraftGate(trial, fit, share, patience, self.target_modules)

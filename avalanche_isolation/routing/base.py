@@ -203,7 +203,12 @@ class Reader(nn.Module):
         with full_precision(working_device(device, self.features)):
             return batches.map_tensors(lambda t: t.to(device), self._read(x))
 
-    def familiarity(self, features: Sequence[Tensor]) -> Tensor:
-        """How usual each sample is for each route: 1 is typical, below 0 unknown."""
+    def familiarity(
+        self, features: Sequence[Tensor], rate: float | None = None
+    ) -> Tensor:
+        """How usual each sample is for each route: 1 is typical, below 0 unknown.
+
+        :param rate: The share of a route's own samples that is to fall below 0.
+        """
         reason = "the model's router cannot tell unknown inputs"
         raise refusal("familiarity", reason, "train the tasks with router=True")

@@ -21,6 +21,7 @@ from avalanche_isolation.routing.base import (
     finite_scores,
 )
 from avalanche_isolation.routing.blending import SURE
+from avalanche_isolation.routing.cosines import Cosines, UsualCosines, fit_cosines
 from avalanche_isolation.routing.features.frozen_base import (
     BaseFeatures,
     base_features,
@@ -28,6 +29,7 @@ from avalanche_isolation.routing.features.frozen_base import (
 )
 from avalanche_isolation.routing.features.inputs import ClassFeatures, SummaryFeatures
 from avalanche_isolation.routing.features.kinds import InputKind
+from avalanche_isolation.routing.moments import Moments
 from avalanche_isolation.routing.statistics import InputStatistics, fit_densities
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
@@ -42,6 +44,7 @@ _NETWORK_FEATURES_SIZE = 64  # Of a base or a module, where it only sets the axe
 # or samples than these gain it under half a point.
 _SMALL, _SMALL_SAMPLES = {"size": 0, "axes": 8}, 1024
 _HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
+_LEAST_OF_A_CLASS = 3
 _USUAL_TEMPERATURE = 0.1  # Where no task has the classes or samples to measure one.
 _SOFTENING = 0.85  # The subnetworks read the same inputs, so their scores overlap.
 # Densities are sure of themselves by hundreds of nats where they are often wrong.
@@ -80,7 +83,11 @@ class _ClassReader(Reader):
     features: _Blocks
 
     def __init__(self, features: nn.Module, fits: Sequence[Mapping[str, Any]]):
-        self.fits = [fit["gaussians"] for fit in fits]
+        # Routes that read only the head's input are compared with others on that.
+        self.widths = [len(fit["gaussians"]["centre"]) for fit in fits]
+        self.fits = [
+            gaussians.narrowed(fit["gaussians"], min(self.widths)) for fit in fits
+        ]
         logs = sorted(math.log(t) for fit in fits if (t := fit["temperature"]))
         temperature = math.exp(sum(logs) / len(logs)) if logs else _USUAL_TEMPERATURE
         scorer = gaussians.Discriminant(self.fits, _SOFTENING * temperature)
@@ -92,8 +99,8 @@ class _ClassReader(Reader):
             self.classes = [fit["classes"] for fit in self.fits]
         own = self.features.classes
         self.reads_head = isinstance(own, BaseFeatures) and own.taps[-1]["input"]
-        self.scales = [fit["familiar"] for fit in fits]
-        self.closeness: list[nn.Module] = []  # Built when they are first asked for.
+        self.stored = fits
+        self.familiar: list[nn.Module] = []  # Built when they are first asked for.
 
     def encode(self, x: Inputs) -> tuple[list[Tensor], Tensor | None]:
         if not self.reads_head:
@@ -121,7 +128,7 @@ class _ClassReader(Reader):
 
     def score(self, features: Sequence[Tensor]) -> Reading:
         screened = () if self.screen is None else self._screened(features[1:])
-        return self._joined(self.scorer(features[0]), *screened)
+        return self._joined(self.scorer(features[0][:, -min(self.widths) :]), *screened)
 
     def _read(self, x: Inputs) -> Reading:
         classes = self.features.classes
@@ -136,14 +143,26 @@ class _ClassReader(Reader):
             scores[rows] = self.scorer(features)
         return self._joined(scores, screen, sure)
 
-    def familiarity(self, features: Sequence[Tensor]) -> Tensor:
-        if not self.closeness:
+    def familiarity(
+        self, features: Sequence[Tensor], rate: float | None = None
+    ) -> Tensor:
+        if not self.familiar:
             with torch.inference_mode(False):
                 device = features[0].device
-                self.closeness = [gaussians.Closeness(f).to(device) for f in self.fits]
-        pairs = zip(self.closeness, self.scales, strict=True)
-        scores = [(near(features[0]) - edge) / spread for near, (edge, spread) in pairs]
+                self.familiar = [_familiarity(fit).to(device) for fit in self.stored]
+        pairs = zip(self.familiar, self.widths, strict=True)
+        scores = [familiar(features[0][:, -width:], rate) for familiar, width in pairs]
         return finite_scores(torch.stack(scores, 1))
+
+
+def _familiarity(fit: Mapping[str, Any]) -> nn.Module:
+    if "cosines" in fit:
+        return Cosines(gaussians.means_of(fit["gaussians"]), fit["cosines"])
+    return gaussians.Familiarity(fit["gaussians"], *fit["familiar"])
+
+
+def _rank(kind: Any) -> int:
+    return kind.get("axes", kind["size"] // 2)
 
 
 def _size_problems(name: str, value: int | None) -> list[Problem]:
@@ -159,7 +178,8 @@ class ClassStatistics(Router):
 
     :param features: Where the statistics are kept. ``"inputs"`` takes fixed features of
         the inputs, and ``"base"`` those of a network that no task changes. ``"auto"``
-        takes the base if there is one. Your own module gets a batch and returns a row
+        takes the base if there is one, and ``"head"`` only its last layer. Your own
+        module gets a batch and returns a row
         for each sample; it is copied and never trained.
     :param size: The number of filters for images. By default it grows with the network,
         from 16 to 256.
@@ -188,8 +208,8 @@ class ClassStatistics(Router):
     ):
         problems = _size_problems("size", size) + _size_problems("axes", axes)
         is_module = isinstance(features, nn.Module)
-        if not is_module and features not in ("auto", "inputs", "base"):
-            remedy = 'give "auto", "inputs", "base" or a module'
+        if not is_module and features not in ("auto", "inputs", "base", "head"):
+            remedy = 'give "auto", "inputs", "base", "head" or a module'
             problems.append(Problem("features", f"{features!r:.60} is unknown", remedy))
         raise_any(problems)
         self.module = None if isinstance(features, str) else clone(features).eval()
@@ -205,11 +225,13 @@ class ClassStatistics(Router):
 
     def describe(self, x: Inputs, network: Network) -> Any:
         source, kind = self.source, InputKind.of(x, network.structure)
-        if source == "base" and not network.is_base:
+        if source in ("base", "head") and not network.is_base:
             reason = "this method trains the network, so it has no frozen base"
             raise refusal("router", reason, 'use Graft, or features="inputs"')
-        reads_base = network.is_base and source in ("auto", "base")
+        reads_base = network.is_base and source in ("auto", "base", "head")
         taps = find_taps(network, x) if reads_base else []
+        if source == "head":
+            taps = [tap for tap in taps if tap["input"]] or taps
         source = "base" if taps else "module" if source == "module" else "inputs"
         steps = max(round(network.size**0.5 / _WIDTH_A_STEP), 1)
         size = min(_SIZE_STEP * steps, _LARGEST_USUAL_SIZE)
@@ -261,22 +283,69 @@ class ClassStatistics(Router):
         return blocks.screen or blocks
 
     def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> Any:
-        own, rank = features[0], kind.get("axes", kind["size"] // 2)
+        if classes is not None and kind["source"] == "inputs":
+            # The mean of so few inputs would give them away.
+            common = classes.bincount()[classes] >= _LEAST_OF_A_CLASS
+            if common.any():
+                features, classes = (
+                    [block[common] for block in features],
+                    classes[common],
+                )
+            else:
+                classes = None
+        own, rank = features[0], _rank(kind)
         ids = own.new_zeros(len(own), dtype=torch.long) if classes is None else classes
         held = slice(len(own) // _HELD_OUT or None)
         rest = slice(len(own) // _HELD_OUT, None)
-        partial = gaussians.fit_gaussians(own[rest], ids[rest], rank)
+        partial = gaussians.fit_gaussians(Moments.of(own[rest], ids[rest]), rank)
         # A class that only held-out samples have would make them all look unknown.
         known = torch.isin(ids[held], torch.tensor(partial["classes"]))
         usual = own[held][known] if known.any() else own[held]
         return {
-            "gaussians": gaussians.fit_gaussians(own, ids, rank),
+            "gaussians": gaussians.fit_gaussians(Moments.of(own, ids), rank),
             "has_classes": classes is not None,
             "temperature": gaussians.temperature_of(partial, own[held], ids[held]),
             "familiar": gaussians.familiarity_scale(partial, usual),
             "screen": fit_densities(features[1:], classes, small=not kind["size"]),
         }
 
+    @staticmethod
+    def reads_head(kind: Any) -> bool:
+        """Whether its features are only what the base's head receives.
+
+        :meta private:
+        """
+        return [tap["input"] for tap in kind["taps"]] == [True]
+
+    @staticmethod
+    def temperature(seen: Moments, features: Tensor, classes: Tensor) -> float | None:
+        """That of a route from ``seen``, measured on other samples.
+
+        :meta private:
+        """
+        if not seen.count:
+            return None
+        fit = gaussians.fit_gaussians(seen, _NETWORK_FEATURES_SIZE // 2)
+        return gaussians.temperature_of(fit, features, classes)
+
+    @staticmethod
+    def route_of(
+        kind: Any, moments: Moments, usual: UsualCosines, temperature: float | None
+    ) -> Route:
+        """The route of a classifier that grows, from its statistics.
+
+        :meta private:
+        """
+        blocks = {
+            "gaussians": gaussians.fit_gaussians(moments, _rank(kind)),
+            "has_classes": True,
+            "temperature": temperature,
+            "cosines": fit_cosines(moments, usual),
+            "screen": [],
+        }
+        return {"kind": kind, "blocks": blocks}
+
     def reader(self, routes: Sequence[Route], network: Network) -> Reader:
-        features = self.features(routes[0]["kind"], network)
+        kind = max((route["kind"] for route in routes), key=lambda k: len(k["taps"]))
+        features = self.features(kind, network)
         return _ClassReader(features, [route["blocks"] for route in routes])

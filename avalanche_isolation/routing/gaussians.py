@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from avalanche_isolation.routing.moments import Moments, to_bytes
 
 #: ``classes`` and their ``count`` of samples; the ``centre`` and the within-class
 #: ``variances`` of each feature; ``means`` and ``axes``, as rows of bytes with a scale.
@@ -37,47 +40,48 @@ def _floored(variances: Tensor) -> Tensor:
     return variances.clamp(min=positive.median() if len(positive) else 1.0)
 
 
-def _to_bytes(rows: Tensor) -> dict[str, Tensor]:
-    scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / 127
-    return {"bytes": (rows / scales).round().to(torch.int8), "scales": scales.float()}
-
-
 def _rows(fit: Fit, name: str) -> Tensor:
     """A fit's ``means`` (less its centre) or ``axes``, in the features' own units."""
     stored, units = fit[name], _floored(fit["variances"].double()).sqrt()
     return stored["bytes"].double() * stored["scales"].double() * units
 
 
-def _means_of(fit: Fit) -> Tensor:
+def means_of(fit: Fit) -> Tensor:
     """The mean of each of a fit's classes."""
     return fit["centre"].double() + _rows(fit, "means")
 
 
-def fit_gaussians(features: Tensor, classes: Tensor, rank: int) -> dict[str, Any]:
+def fit_gaussians(moments: Moments, rank: int) -> dict[str, Any]:
     """Fit one task, on the CPU."""
-    ids, places, counts = classes.unique(return_inverse=True, return_counts=True)
-    centre = features.mean(0)
-    centred = features - centre
-    means = centred.new_zeros(len(ids), len(centre)).index_add_(0, places, centred)
-    means /= counts[:, None]
-    degrees = len(features) - len(ids)  # Of freedom.
-    residuals = centred - means[places] if degrees else centred
-    variances = residuals.square().sum(0) / max(degrees, 1)
+    centre = moments.counts.float() @ moments.means / moments.count
+    means, residuals, scatter = moments.means - centre, moments.rows, moments.scatter
+    degrees = moments.count - len(means)  # Of freedom.
+    variances = scatter / degrees if degrees else means.square().sum(0)
     units = _floored(variances).sqrt()
-    rank = min(rank, degrees // _SAMPLES_AN_AXIS, len(centre))
+    rank = min(rank, degrees // _SAMPLES_AN_AXIS, *residuals.shape)
     axes = centre.new_zeros(1, len(centre))
     if rank:
         wider = min(rank + _EXTRA_AXES, *residuals.shape)
         _, sizes, vectors = torch.svd_lowrank(residuals / units, wider, niter=2)
         axes = (vectors * sizes).T[:rank] / degrees**0.5
     return {
-        "classes": ids.tolist(),
-        "count": len(features),
+        "classes": moments.classes.tolist(),
+        "count": moments.count,
         "centre": centre,
         "variances": variances,
-        "means": _to_bytes(means / units),
-        "axes": _to_bytes(axes),
+        "means": to_bytes(means / units),
+        "axes": to_bytes(axes),
     }
+
+
+def narrowed(fit: Fit, width: int) -> Fit:
+    """The fit of only the last ``width`` features."""
+    if len(fit["centre"]) == width:
+        return fit
+    own = {name: fit[name][-width:] for name in ("centre", "variances")}
+    units = _floored(own["variances"]).sqrt()
+    rows = {name: _rows(fit, name)[:, -width:] / units for name in ("means", "axes")}
+    return {**fit, **own, **{name: to_bytes(each) for name, each in rows.items()}}
 
 
 def _canonical_order(fits: Sequence[Fit]) -> list[int]:
@@ -128,7 +132,7 @@ class Discriminant(nn.Module):
     def __init__(self, fits: Sequence[Fit], temperature: float = 1.0):
         super().__init__()
         pooled, order = _Pooled(fits), _canonical_order(fits)
-        means = torch.cat([_means_of(fits[place]) for place in order]) - pooled.centre
+        means = torch.cat([means_of(fits[place]) for place in order]) - pooled.centre
         weight = temperature * pooled.solve(means)
         sizes = [len(fits[place]["classes"]) for place in order]
         spans = dict(zip(order, torch.arange(len(means)).split(sizes), strict=True))
@@ -158,7 +162,7 @@ def temperature_of(fit: Fit, features: Tensor, classes: Tensor) -> float | None:
         return (scores.gather(1, own[:, None]) - scores).double()
 
     found = margins(discriminant(features[known]))
-    expected = margins(discriminant(_means_of(fit).float())[own]).clamp(min=0)
+    expected = margins(discriminant(means_of(fit).float())[own]).clamp(min=0)
     # Near classes are the ones that get confused, so far ones count less.
     weights = (expected > 0) / expected.clamp(min=1e-9).square()
     kept = (weights * found * expected).sum() / (weights * expected.square()).sum()
@@ -182,7 +186,7 @@ class Closeness(nn.Module):
     def __init__(self, fit: Fit):
         super().__init__()
         pooled = _Pooled([fit])
-        means = _means_of(fit) - pooled.centre
+        means = means_of(fit) - pooled.centre
         towards = pooled.solve(means)
         _, sizes, axes = torch.linalg.svd(pooled.axes, full_matrices=False)
         axes = axes * (sizes / (1 + sizes.square()).sqrt())[:, None]
@@ -200,6 +204,18 @@ class Closeness(nn.Module):
         nearest = to_centre + (self.lengths - 2 * along[:, self.rank :]).amin(1)
         to_centre, nearest = (d.clamp(min=1e-6).log() for d in (to_centre, nearest))
         return _CONTRAST * (to_centre - nearest) - nearest
+
+
+class Familiarity(nn.Module):
+    """:class:`Closeness` on the scale of :func:`familiarity_scale`."""
+
+    def __init__(self, fit: Fit, edge: float, spread: float):
+        super().__init__()
+        self.closeness, self.edge, self.spread = Closeness(fit), edge, spread
+
+    def forward(self, features: Tensor, rate: float | None = None) -> Tensor:
+        shift = 0.0 if rate is None else 1 + NormalDist().inv_cdf(rate) / _NORMAL_TAIL
+        return (self.closeness(features) - self.edge) / self.spread - shift
 
 
 def familiarity_scale(fit: Fit, features: Tensor) -> tuple[float, float]:

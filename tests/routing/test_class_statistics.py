@@ -13,6 +13,7 @@ from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.routing import ClassStatistics, InputStatistics, gaussians
 from avalanche_isolation.routing.blending import Blend
 from avalanche_isolation.routing.features.images import PatchFeatures
+from avalanche_isolation.routing.moments import Moments
 from tests import helpers as h
 
 CLASSES = ((0, 1), (2, 3), (4, 5))
@@ -110,8 +111,8 @@ def test_forgetting_removes_a_tasks_part_of_the_statistics():
 
 def test_pooling_learns_a_tasks_noise_from_the_others():
     (x, y), (test, truth) = overlapping(3000, 0), overlapping(600, 1)
-    few = gaussians.fit_gaussians(x[y < 2][:6], y[y < 2][:6], 8)
-    many = gaussians.fit_gaussians(x[y >= 2], y[y >= 2], 8)
+    few = gaussians.fit_gaussians(Moments.of(x[y < 2][:6], y[y < 2][:6]), 8)
+    many = gaussians.fit_gaussians(Moments.of(x[y >= 2], y[y >= 2]), 8)
     right = [
         (
             gaussians.Discriminant(fits)(test[truth < 2])[:, :2].argmax(1)
@@ -124,7 +125,7 @@ def test_pooling_learns_a_tasks_noise_from_the_others():
 
 def test_a_route_cannot_rebuild_its_samples():
     x = torch.randn(24, 64, generator=torch.Generator().manual_seed(0))
-    fit = gaussians.fit_gaussians(x, torch.arange(24) % 2, 64)
+    fit = gaussians.fit_gaussians(Moments.of(x, torch.arange(24) % 2), 64)
     assert len(fit["axes"]["bytes"]) + len(fit["means"]["bytes"]) <= 24 / 3
 
 
@@ -221,3 +222,28 @@ def test_more_axes_follow_correlated_noise_better():
 def test_bad_options_are_refused(options):
     with pytest.raises(IsolationError, match=next(iter(options))):
         ClassStatistics(**options)
+
+
+def table_route(y, **options):
+    """Rows of numbers, and the class statistics that a model stores of them."""
+    x = torch.randn(len(y), 6) + (y[:, None] == 1)
+    net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+    benchmark = h.benchmark_of([(x, y)], [(x, y)], [0])
+    model = h.trained(benchmark, net, GRAPAPlus, train_epochs=2, **options).model
+    return x, model.predictor.store.get(0).route["blocks"]["gaussians"]
+
+
+def test_a_class_of_one_row_is_not_stored_as_that_row():
+    y = torch.arange(64) % 2
+    y[7] = 2
+    x, fit = table_route(y)
+    assert torch.cdist(gaussians.means_of(fit).float(), x).min() > 0.3
+
+
+def test_a_rare_class_has_a_route_however_many_samples_the_others_have(monkeypatch):
+    monkeypatch.setattr("avalanche_isolation.routing.base._FIT_SAMPLES", 64)
+    y = torch.arange(2000) % 2
+    y[:4] = 2
+    _, fit = table_route(y, train_mb_size=256)
+    assert fit["classes"] == [0, 1, 2]
+    assert fit["count"] < 300

@@ -24,6 +24,7 @@ class Subnetwork:
     :param owned: How many entries it owns in each layer.
     :param reused: How many older entries it sees.
     :param route: What the router stores of it, as plain data and tensors.
+    :param growth: Likewise, the statistics of a classifier that goes on growing.
     """
 
     label: int
@@ -35,3 +36,4 @@ class Subnetwork:
     reused: int
     route: Mapping[str, Any] | None = None
     class_names: Mapping[int, str] | None = None
+    growth: Mapping[str, Any] | None = None

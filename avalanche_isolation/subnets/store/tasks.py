@@ -60,6 +60,16 @@ class TaskStore:
             seed,
         )
 
+    @classmethod
+    def of_base(cls, base: nn.Module, layout: Layout, sharing: Sharing) -> TaskStore:
+        """An empty store that shares the tensors of a base which never changes."""
+        given = {name: tensor.detach() for name, tensor in named_tensors(base).items()}
+        values = {name: given[name] for name in layout.shared}
+        owners = {name: sharing.unowned(value) for name, value in values.items()}
+        ledger = Ledger(values, owners, dict.fromkeys(values, 0.0))
+        initial = {name: given[name] for name in layout.private + layout.frozen}
+        return cls(layout, sharing, skeleton_of(base), ledger, initial, seed=0)
+
     @property
     def next_seed(self) -> tuple[int, int]:
         """What the next task's random streams derive from.
@@ -104,6 +114,10 @@ class TaskStore:
         return replace(
             self, ledger=ledger, subnetworks=subnetworks, next_id=self.next_id + 1
         )
+
+    def with_subnetwork(self, index: int, subnetwork: Subnetwork) -> TaskStore:
+        """The store with another subnetwork of the same weights under an id."""
+        return replace(self, subnetworks={**self.subnetworks, index: subnetwork})
 
     def keep_ratios(self, index: int) -> dict[str, float]:
         """The share of each shared layer that a subnetwork sees."""

@@ -38,7 +38,7 @@ class Usage:
     :param stored_bytes: The tensors of the saved model apart from the router: the
         whole ledger (free entries too), masks, task weights, and private and
         initial state.
-    :param router_bytes: The router's tensors.
+    :param router_bytes: The router's tensors, and the statistics of tasks that grow.
     :param layer_sizes: The number of weights in each shared tensor.
     """
 
@@ -155,7 +155,9 @@ def measure(store: TaskStore) -> Usage:
         used_fraction=store.used / max(store.ledger.size, 1),
         used_params=store.ledger.owned + frozen + sum(task.private for task in tasks),
         stored_bytes=sum(tensor.nbytes for tensor in stored),
-        router_bytes=sum(t.nbytes for t in tensors_in([s.route for s in subnetworks])),
+        router_bytes=sum(
+            t.nbytes for t in tensors_in([(s.route, s.growth) for s in subnetworks])
+        ),
         layer_sizes=sizes,
         tasks=tasks,
     )
@@ -165,7 +167,7 @@ def task_bytes(store: TaskStore) -> list[int]:
     """The bytes that each subnetwork adds: owned weights, masks, tensors and route."""
     sizes = []
     for own in store.subnetworks.values():
-        tensors = [*_own_tensors(own), *tensors_in([own.masks, own.route])]
+        tensors = [*_own_tensors(own), *tensors_in([own.masks, own.route, own.growth])]
         owned = sum(n * store.ledger.values[k].itemsize for k, n in own.owned.items())
         sizes.append(owned + sum(tensor.nbytes for tensor in tensors))
     return sizes

@@ -43,6 +43,8 @@ class IsolationPlugin(SupervisedPlugin):
     :ivar records: What was decided for each finished experience.
     """
 
+    _epoch_driver = EpochDriver
+
     def __init__(
         self,
         *,
@@ -129,6 +131,9 @@ class IsolationPlugin(SupervisedPlugin):
         engine.roll_back()
 
     def _online_driver(self, strategy: SupervisedTemplate) -> OnlineDriver:
+        if self._epoch_driver is not EpochDriver:
+            remedy = "leave it out, or give the samples as ordinary experiences"
+            raise refusal("grow", "it does not go with an online stream", remedy)
         if self._online is None:
             self._online = OnlineDriver(self._loop(strategy), self.records)
         return self._online
@@ -190,7 +195,8 @@ class IsolationPlugin(SupervisedPlugin):
             self._driver.take(kwargs)
             return
         self.finish()
-        self._driver = EpochDriver(self._loop(strategy), self.post_prune_epochs, kwargs)
+        loop = self._loop(strategy)
+        self._driver = self._epoch_driver(loop, self.post_prune_epochs, kwargs)
         self._undo = self._state(strategy)
         if self.allocation.sharing.independent:  # Shuffling too.
             reseed(*self._driver.loop.engine.store.next_seed, "training")
