@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._errors import Problem, check_choice, raise_any, refusal
@@ -69,12 +69,16 @@ def appended_benchmark(
 
 
 def benchmark_like(
-    preprocessing: Mapping[str, Any], source: Any, **options: Any
+    preprocessing: Mapping[str, Any], source: Any, known: Sequence[str], **options: Any
 ) -> Benchmark:
-    """Make a benchmark of one task, with a model's stored preprocessing."""
+    """Make a benchmark of one task, with a model's stored preprocessing.
+
+    :param known: The names of the classes that the task has already.
+    """
     options["max_length"] = preprocessing.get("max_length")
+    earlier = Earlier(preprocessing, 0, dict(enumerate(known)), len(known))
     return assemble(
-        Options([source], "task", earlier=Earlier(preprocessing), **options)
+        Options([source], "domain" if known else "task", earlier=earlier, **options)
     )
 
 

@@ -194,7 +194,7 @@ class Options:
             if (value := getattr(self, name)) is not getattr(Options, name):
                 yield from check_count(name, value, *bounds)
         yield from check_number("validation", self.validation, "[0, 1)")
-        yield from check_number("test_fraction", self.test_fraction, "(0, 1)")
+        yield from check_number("test_fraction", self.test_fraction, "[0, 1)")
         if self.first_label != 0 and self.scenario in ("domain", "class"):
             reason = f"the {self.scenario} scenario labels every task 0"
             yield Problem("first_label", reason, "leave it out, or use scenario='task'")

@@ -146,7 +146,9 @@ def _select(source: Source, wanted: Sequence[str], options: Options) -> Selectio
     notes += () if options.goal.per_token else _absences(names, portions, options)
     notes += _copies(first_copies, labels[0], options.modality)
     notes += _overlaps(source, portions, options.modality)
-    sizes = {"valid": 0} | {stream: len(p.rows) for stream, p in portions.items()}
+    sizes = {"valid": 0, "test": 0} | {
+        stream: len(p.rows) for stream, p in portions.items()
+    }
     info = SourceInfo(
         name := readable(source.name),
         source.file and readable(source.file),
@@ -169,12 +171,16 @@ def _draw(
     # A stream of random numbers for each choice, so that no option moves another.
     choices = enumerate(("cut", "train", "test", "valid"))
     random = {name: RandomState([options.seed, number]) for number, name in choices}
-    if len(source.splits) == 1:
+    if len(source.splits) == 1 and not options.test_fraction:
+        del rows["test"]
+    elif len(source.splits) == 1:
         rows["train"], rows["test"] = split_off_groups(
             rows["train"], strata[0], groups, options.test_fraction, random["cut"]
         )
     problems = []
-    for stream, most in ("train", options.train_limit), ("test", options.test_limit):
+    for stream, most in zip(
+        rows, (options.train_limit, options.test_limit), strict=False
+    ):
         classes = len(np.unique(labels[stream][rows[stream]]))
         if most is not None and most < classes:
             reason = f"{stream}_limit={most} cannot hold its {classes} classes"
@@ -213,7 +219,7 @@ def _copies(first_copies: np.ndarray, labels: list[str], noun: str) -> Iterator[
 def _overlaps(source: Source, portions: dict[str, Portion], noun: str) -> Iterator[str]:
     keys = {stream: map(p.contents.identity, p.rows) for stream, p in portions.items()}
     seen = set(keys.pop("train"))
-    for stream in ["test"] if source.public else keys:
+    for stream in keys.keys() & {"test"} if source.public else keys:
         if count := sum(key in seen for key in keys[stream]):
             yield (
                 f"{count} of {len(portions[stream].rows)} {stream} {noun}s are also "

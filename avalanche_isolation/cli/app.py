@@ -7,6 +7,7 @@ import warnings
 import typer
 
 from avalanche_isolation._errors import IsolationError
+from avalanche_isolation.cli.audit import audit
 from avalanche_isolation.cli.data import data
 from avalanche_isolation.cli.evaluate import evaluate
 from avalanche_isolation.cli.export import export
@@ -17,6 +18,7 @@ from avalanche_isolation.cli.list_names import list_names
 from avalanche_isolation.cli.merge import merge
 from avalanche_isolation.cli.output import say
 from avalanche_isolation.cli.predict import predict
+from avalanche_isolation.cli.rename import rename
 from avalanche_isolation.cli.report import report
 from avalanche_isolation.cli.run import run
 
@@ -27,7 +29,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in learn, predict, evaluate, inspect, forget, merge, export, run, report:
+for command in (
+    learn,
+    predict,
+    evaluate,
+    audit,
+    inspect,
+    rename,
+    forget,
+    merge,
+    export,
+    run,
+    report,
+):
     app.command()(command)
 app.command("list")(list_names)
 app.command()(data)

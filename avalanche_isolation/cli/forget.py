@@ -2,23 +2,27 @@
 
 from typing import Annotated
 
-import typer
-
 from avalanche_isolation._text_table import one_line
-from avalanche_isolation.cli.options import Folder, TrustRemoteCode, option
+from avalanche_isolation.cli.options import Folder, Task, TrustRemoteCode, option
 from avalanche_isolation.cli.output import open_learner, say
 
 
 def forget(
     folder: Folder,
-    task: Annotated[str, typer.Argument(help="The task's name.")],
+    task: Task,
     last: Annotated[
-        bool, option("Undo only the newest learn of it.", None, "--last")
+        bool, option("Undo only its newest change.", None, "--last")
     ] = False,
+    label: Annotated[str | None, option("Remove only this class.", "NAME")] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Remove a task from a model folder."""
+    """Remove a task or one of its classes, or undo its newest change."""
     with open_learner(folder, "cpu", trust_remote_code) as learner:
-        learner.forget(task, last=last)
-    what = f"the newest part of {task}" if last else task
-    say(one_line(f"Forgot {what}. Tasks: {', '.join(learner.tasks) or 'none'}"))
+        before = learner.tasks
+        learner.forget(task, last=last, label=label)
+    said = f"Forgot {task}. Tasks: {', '.join(learner.tasks) or 'none'}"
+    if label is not None:
+        said = f"Forgot the class {label} of {task}."
+    elif learner.tasks.keys() == before.keys():
+        said = f"Undid the newest change to {task}."
+    say(one_line(said))

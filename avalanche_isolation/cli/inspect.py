@@ -46,7 +46,7 @@ def _describe(folder: "ModelFolder", manifest: "Manifest") -> str:
     for name, parts in manifest.tasks.items():
         classes, accuracy = list(manifest.classes(name).values()), parts[-1].accuracy
         more = ", ..." if classes[_NAMED_CLASSES:] else ""
-        own = folder.size(*manifest.task_files(name))
+        own = folder.size(*manifest.task_files(name), *manifest.memory_files(name))
         samples = sum(part.samples or 0 for part in parts)
         rows.append(
             [

@@ -27,6 +27,9 @@ def learn(
     folder: Folder,
     sources: LabelledSources,
     task: Annotated[str | None, option("The name [the source's].", "NAME")] = None,
+    replace: Annotated[
+        bool, option("Learn it from these sources alone.", None, "--replace")
+    ] = False,
     backbone: Annotated[
         str | None,
         option(
@@ -41,7 +44,10 @@ def learn(
         int | None, option("Tokens kept of a text [the backbone's limit].", "N")
     ] = None,
     epochs: Annotated[
-        int | None, option("Epochs [at most 5; from scratch, 9 to 60].", "N")
+        int | None,
+        option(
+            "Of a mask [5, where one is likely to help]; from scratch [9 to 60].", "N"
+        ),
     ] = None,
     train_limit: TrainLimit = None,
     seed: Annotated[int, option("The seed [0].", "N")] = 0,
@@ -56,9 +62,10 @@ def learn(
     gpus_per_cell: GpusPerCell = None,
     retries: Retries = None,
 ) -> None:
-    """Add a task for each source, or improve the task of that name.
+    """Add a task for each source, or add to the task of that name.
 
-    Later calls need neither the old data nor the first call's options.
+    Later calls need neither the old data nor the first call's options. A sample that
+    the task knows is skipped, or moved if its label has changed.
     """
     from avalanche_isolation.cli.request import image_settings, ray_backend
 
@@ -70,6 +77,7 @@ def learn(
             reports = learner.learn(
                 *sources,
                 task=task,
+                replace=replace,
                 backbone=backbone,
                 image_size=size,
                 max_length=max_length,

@@ -56,6 +56,7 @@ GpusPerCell = Annotated[
 ]
 Retries = Annotated[int | None, option("On Ray, after a worker dies [2].", "N", min=0)]
 Folder = Annotated[Path, typer.Argument(help="The model's folder.", callback=expanded)]
+Task = Annotated[str, typer.Argument(help="The task's name.")]
 LabelledSources = Annotated[
     list[str],
     typer.Argument(metavar="SOURCE...", help="Image folders, or tables of text."),

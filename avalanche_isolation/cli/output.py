@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from avalanche_isolation.learner import Learner
 
 _ARGUMENT = re.compile(
-    r"\b(backbone|column|(?:text|label)_column|jobs|skip_unreadable|task)=(True)?"
+    r"\b(backbone|column|(?:text|label)_column|jobs|replace|skip_unreadable|task)=(True)?"
 )
 
 
@@ -51,7 +51,7 @@ def open_learner(
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(
-            one_line(f"Warning: {message}"), stderr=True
+            one_line(f"Warning: {as_flags(str(message))}"), stderr=True
         )
         try:
             yield Learner(folder, device=device, trust_remote_code=trust)

@@ -36,6 +36,10 @@ def predict(
     unknown: Annotated[
         bool, option("With --task, also check for unknown inputs.", None, "--unknown")
     ] = False,
+    unknown_rate: Annotated[
+        float | None,
+        option("The share of genuine inputs that may be called unknown [0.03].", "X"),
+    ] = None,
     column: Annotated[
         str | None,
         option(
@@ -74,6 +78,7 @@ def predict(
             _expanded(inputs, reads_text),
             task=task,
             unknown=unknown or None,
+            unknown_rate=unknown_rate,
             column=column,
             window=1 if typed else None,
         )

@@ -20,7 +20,7 @@ from avalanche_isolation.learner.predict.inputs import BLANK_ROW
 
 _FORMATS = ("table", "csv", "jsonl")
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-_COLUMNS = Prediction._fields[:5]
+_COLUMNS = [name for name in Prediction._fields if name != "error"]
 _WIDEST = 60  # Of a table's cell, so that a row fits a terminal.
 _MEASURED_ROWS = 100  # A table's widths come from so many, so that the rest can stream.
 
@@ -56,7 +56,8 @@ def write_rows(
                 why = as_flags(str(row.error))
                 say(one_line(f"Skipped {row.input}: {why}"), stderr=True)
             rounded = row.probability and round(row.probability, 4)
-            yield row._replace(probability=rounded)
+            usual = row.familiarity and round(row.familiarity, 4)
+            yield row._replace(probability=rounded, familiarity=usual)
 
     def write(file: TextIO) -> None:
         if form == "table":
@@ -83,7 +84,8 @@ def write_rows(
 def _cells(row: Prediction, flags: tuple[str, str]) -> list[str]:
     probability = "" if row.probability is None else f"{row.probability:.4f}"
     flag = "" if row.unknown is None else flags[row.unknown]
-    return [row.input, row.task or "", row.label or "", probability, flag]
+    usual = "" if row.familiarity is None else f"{row.familiarity:.2f}"
+    return [row.input, row.task or "", row.label or "", probability, flag, usual]
 
 
 def _csv(file: TextIO, rows: Iterable[Prediction]) -> None:

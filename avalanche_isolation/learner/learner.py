@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from avalanche_isolation._errors import IsolationError, check_count, raise_any, refusal
+from avalanche_isolation._errors import (
+    IsolationError,
+    check_count,
+    check_number,
+    raise_any,
+    refusal,
+)
 from avalanche_isolation._files import user_path
-from avalanche_isolation.benchmarks.sources.source import class_name
-from avalanche_isolation.learner.folder import editing
+from avalanche_isolation._text_table import one_line
+from avalanche_isolation.benchmarks.sources.source import Source, class_name
+from avalanche_isolation.learner import in_memory
+from avalanche_isolation.learner.folder import editing, merging
 from avalanche_isolation.learner.folder.base import Base
 from avalanche_isolation.learner.folder.manifest import Manifest
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.folder.tasks import TaskFiles
-from avalanche_isolation.learner.outcomes import Evaluation, Learned, Prediction
+from avalanche_isolation.learner.outcomes import (
+    Evaluation,
+    Learned,
+    Mistake,
+    Prediction,
+)
 from avalanche_isolation.learner.predict.classifier import Classifier
 from avalanche_isolation.learner.predict.inputs import LIST_SUFFIXES, items_of
 from avalanche_isolation.subnets.devices import choose_device
@@ -57,8 +70,9 @@ class Learner:
 
     def learn(
         self,
-        *sources: _Path,
+        *sources: Any,
         task: str | None = None,
+        replace: bool = False,
         backbone: _Path | None = None,
         image_size: int | tuple[int, int] | None = None,
         max_length: int | None = None,
@@ -72,20 +86,25 @@ class Learner:
         ray: RayBackend | None = None,
         progress: bool = False,
     ) -> list[Learned]:
-        """Add a task for each source, or improve the task that has its name.
+        """Add a task for each source, or add to the task that has its name.
 
-        :param sources: Image folders, ``.npz`` files or tables of text. One without a
-            test part holds out a tenth of its samples for the report.
+        A sample that the task knows is skipped, or moved if its label has changed.
+
+        :param sources: Image folders, ``.npz`` files or tables of text; or data frames,
+            Hugging Face datasets or lists of ``(input, label)`` pairs.
         :param task: The name; by default each source's own.
+        :param replace: Learn the task from these sources alone.
         :param backbone: For the first task: a published model (``NAME`` or
-            ``NAME@REVISION``) or its folder, on which :class:`Graft` learns; or
+            ``NAME@REVISION``) or its folder, which stays as it is; or
             ``"cnn"``, ``"cnn8"``, ``"lenet5"``, ``"resnet18"`` or ``"mlp"``, which
             :class:`GRAPAPlus` trains from scratch. The default is DINOv2-small for
             images and all-MiniLM-L6-v2 for text.
         :param image_size: For the first task; by default the backbone's, or 32.
         :param max_length: For the first task, the most tokens kept of a text; by
             default as many as the backbone reads.
-        :param epochs: By default at most 5 on a backbone, and 9 to 60 from scratch.
+        :param epochs: From scratch, 9 to 60 by default. On a backbone, a new task tries
+            a mask of :class:`Graft` for at most so many. By default it does so for 5,
+            if the backbone alone gets much wrong and the classes are large enough.
         :param train_limit: The most samples to train on, and to test on.
         :param jobs: How many sources a backbone learns at once; by default the cores,
             up to 4, or 1 on a GPU.
@@ -95,7 +114,7 @@ class Learner:
             have been. Its ``learned`` holds the reports of those.
         """
         from avalanche_isolation.learner.learn.options import LearnOptions
-        from avalanche_isolation.learner.sources import named_tasks, source_paths
+        from avalanche_isolation.learner.sources import named_tasks
 
         options = LearnOptions(
             backbone=backbone,
@@ -107,24 +126,28 @@ class Learner:
             text_column=text_column,
             label_column=label_column,
             skip_unreadable=skip_unreadable,
+            replace=bool(replace),
             jobs=jobs,
             progress="auto" if progress else None,
             device=self._device,
             trust_remote_code=self._trust,
         )
-        # A wrong folder or name is refused before Avalanche's slow import.
-        requests = named_tasks(source_paths(sources), task, self._folder.find())
+        with in_memory.opened(sources) as given:
+            if task is None and given.in_memory():
+                raise refusal("task", "a source in memory has no name", "pass task=")
+            # A wrong folder or name is refused before Avalanche's slow import.
+            requests = named_tasks(given.paths, task, self._folder.find())
 
-        from avalanche_isolation.learner.learn.call import LearnCall
+            from avalanche_isolation.learner.learn.call import LearnCall
 
-        call = LearnCall(self._folder, requests, options, ray, self._base)
-        call.run()
-        self._base = call.base
-        learned = [report for _, report in sorted(call.learned.items())]
-        if problems := [p for own in call.problems.values() for p in own]:
-            error = IsolationError(dict.fromkeys(problems))
-            vars(error)["learned"] = learned
-            raise error
+            call = LearnCall(self._folder, requests, options, ray, self._base)
+            call.run()
+            self._base = call.base
+            learned = [report for _, report in sorted(call.learned.items())]
+            if problems := [p for own in call.problems.values() for p in own]:
+                error = IsolationError(dict.fromkeys(problems))
+                vars(error)["learned"] = learned
+                raise error
         return learned
 
     def predict(
@@ -133,6 +156,7 @@ class Learner:
         *,
         task: str | None = None,
         unknown: bool | None = None,
+        unknown_rate: float | None = None,
         column: str | None = None,
     ) -> list[Prediction]:
         """Name the task and the label of each input, in their order.
@@ -143,10 +167,20 @@ class Learner:
         :param task: The task of all inputs. Otherwise each one's is found.
         :param unknown: Check for inputs that are unlike every task, or unlike ``task``.
             By default this is done only without ``task``, where it costs nothing more.
+        :param unknown_rate: The share of genuine inputs that the check may flag; about
+            0.03 by default. A higher one catches more foreign inputs.
         :param column: The column of the tables that holds the inputs.
         :return: An input that cannot be read has an ``error``, and no answer.
         """
-        return list(self.stream(inputs, task=task, unknown=unknown, column=column))
+        return list(
+            self.stream(
+                inputs,
+                task=task,
+                unknown=unknown,
+                unknown_rate=unknown_rate,
+                column=column,
+            )
+        )
 
     def stream(
         self,
@@ -154,6 +188,7 @@ class Learner:
         *,
         task: str | None = None,
         unknown: bool | None = None,
+        unknown_rate: float | None = None,
         column: str | None = None,
         window: int | None = None,
     ) -> Iterator[Prediction]:
@@ -161,7 +196,12 @@ class Learner:
 
         :param window: How many inputs are read before they are answered.
         """
-        raise_any([] if window is None else check_count("window", window))
+        raise_any(
+            [] if window is None else check_count("window", window),
+            []
+            if unknown_rate is None
+            else check_number("unknown_rate", unknown_rate, "(0, 1)"),
+        )
         classifier = self._classifier(task)
         modality = classifier.manifest.base.modality
         named = isinstance(inputs, str) and inputs.lower().endswith(LIST_SUFFIXES)
@@ -171,12 +211,16 @@ class Learner:
         batches = classifier.batches(
             items_of(inputs, modality, column, learned), window
         )
-        unknown = task is None if unknown is None else unknown
-        return (row for batch in batches for row in classifier.answer(batch, unknown))
+        unknown = (task is None or bool(unknown_rate)) if unknown is None else unknown
+        return (
+            row
+            for batch in batches
+            for row in classifier.answer(batch, unknown, unknown_rate)
+        )
 
     def evaluate(
         self,
-        *sources: _Path,
+        *sources: Any,
         task: str | None = None,
         page: _Path | None = None,
         text_column: str | None = None,
@@ -189,23 +233,75 @@ class Learner:
             else the only one that has its classes.
         :param page: An HTML file for the confusion matrices and the surest mistakes.
         """
+        from avalanche_isolation.learner.predict.evaluation import evaluate
+
+        def measure(source: Source, name: str) -> Evaluation:
+            every = self._classifier(None)
+            chooses = every.tasks.predictor.routes and len(every.tasks.names) > 1
+            return evaluate(source, self._classifier(name), every if chooses else None)
+
+        return self._measured(measure, sources, task, (text_column, label_column), page)
+
+    def audit(
+        self,
+        source: Any,
+        *,
+        task: str | None = None,
+        page: _Path | None = None,
+        text_column: str | None = None,
+        label_column: str | None = None,
+    ) -> list[Mistake]:
+        """List the labels of a source that are probably wrong, the worst first.
+
+        Each sample is answered by a classifier that was fitted without it, so the task
+        may have learned the source already. The options are those of :meth:`evaluate`.
+
+        :return: Rows of ``input``, its ``truth`` in the source, and the ``label`` that
+            it should have with ``probability``.
+        """
+        from avalanche_isolation.learner.predict.audit import audit
+
+        def measure(source: Source, name: str) -> Evaluation:
+            def read(manifest: Manifest) -> tuple[Classifier, TaskFiles]:
+                manifest.growing_part(name, "no sample can be left out of it")
+                files = TaskFiles.read(self._folder.path, manifest, [name], [name])
+                return Classifier(files, self._base_of(manifest), self._device), files
+
+            classifier, files = self._folder.read(read)
+            return audit(source, classifier, *files.memories(name))
+
+        columns = text_column, label_column
+        found = self._measured(measure, [source], task, columns, page, audit=True)
+        return [mistake for each in found for mistake in each.mistakes]
+
+    def _measured(
+        self,
+        measure: Callable[[Source, str], Evaluation],
+        sources: Sequence[Any],
+        task: str | None,
+        columns: tuple[str | None, str | None],
+        page: _Path | None,
+        audit: bool = False,
+    ) -> list[Evaluation]:
+        """Open labelled sources, measure each one's task on it, and write the page."""
         from avalanche_isolation.learner.predict import evaluation
         from avalanche_isolation.learner.predict.page import write_page
-        from avalanche_isolation.learner.sources import source_paths
 
         if page is not None and user_path(page).suffix.lower() not in (".html", ".htm"):
             raise refusal(str(page), "it is no name for a page", "end it in .html")
-        every, evaluations = self._classifier(None), []
-        manifest, columns = every.manifest, (text_column, label_column)
-        chooses = every.tasks.predictor.routes and len(manifest.tasks) > 1
-        for path in source_paths(sources):
-            source = evaluation.open_labelled(path, manifest, task, *columns)
-            name = task or evaluation.task_of(path, source.classes, manifest)
-            own, routed = self._classifier(name), every if chooses else None
-            evaluations.append(evaluation.evaluate(source, own, routed))
-        if page is not None:
-            write_page(page, self._folder.path.absolute().name, evaluations)
-        return evaluations
+        manifest, found = self._with_tasks(self._folder.manifest()), []
+        with in_memory.opened(sources) as given:
+            for path in given.paths:
+                source = evaluation.open_labelled(path, manifest, task, *columns)
+                name = task or evaluation.task_of(path, source.classes, manifest)
+                found.append(measure(source, class_name(name)))
+            if page is not None:
+                write_page(page, self._folder.path.absolute().name, found, audit)
+        for each in found:
+            each.mistakes = [
+                m._replace(input=given.original(m.input)) for m in each.mistakes
+            ]
+        return found
 
     def export(self, path: _Path, *, task: str | None = None) -> list[Path]:
         """Write a model that runs without this package. Return its files.
@@ -228,21 +324,53 @@ class Learner:
             return export_onnx(self._classifier(task), path, unknown=task is None)
         return export_task(self._classifier(task), path)
 
-    def forget(self, task: str, *, last: bool = False) -> None:
+    def forget(
+        self, task: str, *, last: bool = False, label: str | None = None
+    ) -> None:
         """Remove a task. On a backbone, that leaves the model that never learned it.
 
-        :param last: Undo only the newest :meth:`learn` of it.
+        :param last: Only undo its newest change: one call of :meth:`learn`,
+            :meth:`rename`, :meth:`merge`, or this method with ``label``.
+        :param label: Only remove this class.
         """
-        editing.forget(self._folder, class_name(task), last, self._trust)
+        if label is None:
+            editing.forget(self._folder, class_name(task), last, self._trust)
+        elif last:
+            raise refusal("forget", "it got both last and label", "give one of the two")
+        else:
+            editing.forget_label(
+                self._folder, class_name(task), class_name(label), self._trust
+            )
+
+    def rename(self, task: str, old: str, new: str) -> None:
+        """Rename a class. Onto an existing class, that merges the two.
+
+        Later sources may go on using the old name.
+        """
+        task, old, new = map(class_name, (task, old, new))
+        if not new.strip() or one_line(new).strip() != new:
+            remedy = "give one line, without spaces around it"
+            raise refusal("rename", f"{new!r:.60} is no name for a class", remedy)
+        editing.rename(self._folder, task, old, new, self._trust)
 
     def merge(self, *others: _Path) -> list[str]:
         """Add the tasks of other folders on the same backbone, as if learned here.
 
-        :return: The names of the tasks that are new or improved.
+        :return: The names of the tasks that are new or have grown.
         """
         if not others:
             raise refusal("merge", "there is no folder to add", "give at least one")
-        return editing.merge(self._folder, list(map(ModelFolder, others)))
+        return merging.merge(self._folder, list(map(ModelFolder, others)), self._trust)
+
+    def _with_tasks(self, manifest: Manifest) -> Manifest:
+        if not manifest.tasks:
+            raise refusal(str(self._folder.path), "it holds no task", "learn one first")
+        return manifest
+
+    def _base_of(self, manifest: Manifest) -> Base:
+        base = Base.read(self._folder.path, manifest, self._trust)
+        self._base = base.reusing(self._base)
+        return self._base
 
     def _classifier(self, task: str | None) -> Classifier:
         """One task or all, as the folder holds them now."""
@@ -252,12 +380,9 @@ class Learner:
             kept = {k: v for k, v in self._loaded.items() if v.manifest == manifest}
             if task in kept:
                 return kept[task]
-            if not manifest.tasks:
-                raise refusal(str(path), "it holds no task", "learn one first")
-            names = manifest.tasks if task is None else [task]
+            names = self._with_tasks(manifest).tasks if task is None else [task]
             files = TaskFiles.read(path, manifest, names)
-            self._base = Base.read(path, manifest, self._trust).reusing(self._base)
-            classifier = Classifier(files, self._base, self._device)
+            classifier = Classifier(files, self._base_of(manifest), self._device)
             # Each may hold dense weights, so only one task stays beside them all.
             kept = {k: v for k, v in kept.items() if None in (k, task)}
             self._loaded = kept | {task: classifier}

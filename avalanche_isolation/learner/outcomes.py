@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from avalanche_isolation._text_table import one_line, text_table
 
 _WORST = 3  # The classes that fit on one line of a report.
+_UNEVEN = 0.01  # From this difference on, large classes hide how small ones do.
 _OVERLAP = 0.02  # A smaller share of another task's inputs is not worth a warning.
 
 
@@ -19,6 +22,8 @@ class Prediction(NamedTuple):
     :param probability: That the label is right, and the task too if that was not told.
     :param unknown: It is unlike every task. ``None`` if that was not checked.
     :param error: Why it could not be read. It then has no answer.
+    :param familiarity: About 1 for a typical input of its task, and below 0 for an
+        unknown one. ``None`` if that was not checked.
     """
 
     input: str
@@ -27,10 +32,11 @@ class Prediction(NamedTuple):
     probability: float | None = None
     unknown: bool | None = None
     error: str | None = None
+    familiarity: float | None = None
 
 
 class Mistake(NamedTuple):
-    """A sample that got the wrong label: a text, a path or an array."""
+    """A text or an image that got a ``label`` other than its ``truth``."""
 
     input: Any
     truth: str
@@ -59,6 +65,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         first = f"{self.task}: {self.accuracy:.1%} of {self.samples:,} samples"
+        if abs((mean := class_mean(self.classes) or 0) - self.accuracy) >= _UNEVEN:
+            first += f" ({mean:.1%} as a mean over classes)"
         if self.routed_accuracy is not None:
             first += f", and {self.routed_accuracy:.1%} when the task is not named"
         rows = [
@@ -89,7 +97,31 @@ class Evaluation:
         for (truth, _), count in self.confusion.items():
             totals[truth] += count
         found = {name: (self.confusion[name, name], n) for name, n in totals.items()}
-        return dict(sorted(found.items(), key=lambda c: (c[1][0] / c[1][1], c[0])))
+        return worst_first(found)
+
+
+def worst_first(classes: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
+    """Sort each class's right answers and samples."""
+    return dict(sorted(classes.items(), key=lambda c: (c[1][0] / c[1][1], c[0])))
+
+
+def class_mean(classes: Mapping[Any, tuple[int, int]]) -> float | None:
+    """The mean over classes of the share of right answers, if any were tested."""
+    return (
+        fmean(right / count for right, count in classes.values()) if classes else None
+    )
+
+
+class Changes(NamedTuple):
+    """How many distinct samples of a source were new to a task, and how many were not.
+
+    :param known: Those that it had learned with the same label.
+    :param relabelled: Those that it had learned with another.
+    """
+
+    new: int
+    known: int
+    relabelled: int
 
 
 @dataclass(frozen=True)
@@ -97,21 +129,26 @@ class Learned:
     """What one source added to the model. It prints as a short report.
 
     :param improved: The task was there before.
-    :param accuracy: On the samples that were held out, with the task told.
+    :param samples: How many the task has learned by now.
+    :param accuracy: The mean over classes, with the task told: on the source's test
+        part, or else on new samples that were left out in turn. ``None`` if no sample
+        could be tested.
     :param by_class: Each class's right answers and samples there, the worst first.
     :param bytes: By how much the task files grew.
     :param overlaps: The share of those samples that each other task takes. No old
         sample is kept to try the reverse, but such confusion goes both ways.
+    :param changes: The numbers ``new``, ``known`` and ``relabelled``.
     """
 
     task: str
     improved: bool
     classes: int
     samples: int
-    accuracy: float
+    accuracy: float | None
     by_class: dict[str, tuple[int, int]]
     bytes: int
     overlaps: dict[str, float] = field(default_factory=dict)
+    changes: Changes = field(default=Changes(0, 0, 0))
 
     def __str__(self) -> str:
         held_out = sum(count for _, count in self.by_class.values())
@@ -120,12 +157,22 @@ class Learned:
             f"{s:.0%} go to {t}" for t, s in self.overlaps.items() if s >= _OVERLAP
         ]
         overlap = f"{', '.join(taken)}, so expect it to take some of theirs too"
+        new, known, relabelled = self.changes
+        verb = "Updated" if new or relabelled else "Nothing new for"
+        accuracy = "not measured, since no class has a second sample to test"
+        if self.accuracy is not None:
+            accuracy = f"{self.accuracy:.1%} a class, on {held_out:,} held out"
+        rows = {
+            "samples": f"{new:,} new, {known:,} known, {relabelled:,} relabelled",
+            "accuracy": accuracy,
+            "worst classes": ", ".join(worst[:_WORST]) or "none",
+            "added": f"{self.bytes:,} bytes",
+            "overlap": overlap if taken else "none",
+        }
+        shown = list(rows.items())[not self.improved : None if new or relabelled else 1]
         lines = [
-            f"{'Improved' if self.improved else 'Learned'} {self.task}: "
+            f"{verb if self.improved else 'Learned'} {self.task}: "
             f"{self.classes} classes, {self.samples:,} samples",
-            f"  accuracy       {self.accuracy:.1%} on {held_out:,} held out",
-            f"  worst classes  {', '.join(worst[:_WORST]) or 'none'}",
-            f"  added          {self.bytes:,} bytes",
-            f"  overlap        {overlap if taken else 'none'}",
+            *(f"  {name:<15}{text}" for name, text in shown),
         ]
         return "\n".join(map(one_line, lines))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from avalanche_isolation._errors import IsolationError, refusal
-from avalanche_isolation._files import user_path
 from avalanche_isolation._text_table import one_line
 from avalanche_isolation.benchmarks.sources.columns import learned_column
 from avalanche_isolation.benchmarks.sources.labelled_tables import tables_of
@@ -31,23 +29,6 @@ _GENERIC = (
     *("metadata", "export", "images", "img", "photos", "texts", "samples", "examples"),
     *("input", "raw", "processed", "book1", "sheet1", "untitled", *_SPLITS),
 )
-
-
-def source_paths(sources: Sequence[Any]) -> list[str]:
-    """The absolute path or known name of each source. They may come as a list."""
-    if len(sources) == 1 and isinstance(sources[0], list | tuple):
-        sources = sources[0]
-    if not sources:
-        raise refusal("source", "there is none", "give an image folder or a table")
-    return list(map(_source_path, sources))
-
-
-def _source_path(source: Any) -> str:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        remedy = "give the path of an image folder, an .npz file or a table"
-        raise refusal("source", f"{source!r:.60} is no path", remedy)
-    path = user_path(source)
-    return os.path.abspath(path) if path.exists() else os.fspath(source)
 
 
 def check_modality(source: str, base: BaseEntry, text_column: str | None) -> None:

@@ -31,7 +31,7 @@ def zoo(made, tmp_path):
 
 @pytest.fixture(scope="session")
 def rich(made):
-    """A folder in which one task hides weights, and one has two parts."""
+    """A folder in which one task hides weights, and one has grown."""
     folder = shutil.copytree(made.zoo, made.zoo.with_name("rich"))
     source = h.digits(made.zoo.with_name("digits"))
     h.learn_by_hiding(folder, source)

@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from avalanche_isolation import Learner
+from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.learn import training
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -54,12 +55,19 @@ def learner(folder):
 def learn_by_hiding(folder, source):
     """Keep a large mask, though on a random base it gains nothing."""
     with (
-        mock.patch.object(
-            training, "LogisticGrafting", partial(training.LogisticGrafting, budget=0.3)
-        ),
+        mock.patch.object(training, "Graft", partial(training.Graft, budget=0.3)),
         mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
     ):
         learner(folder).learn(source, epochs=3)
+
+
+def manifest(folder):
+    return ModelFolder(folder).manifest()
+
+
+def task_file(folder, task):
+    (name,) = manifest(folder).task_files(task)
+    return Path(folder, name)
 
 
 def answers(folder, inputs, **options):

@@ -49,7 +49,7 @@ def export_task(classifier: Classifier, path: Path) -> list[Path]:
         raise refusal("export", reason, f"pass task=, or {_AS_ONNX}")
     if len(among) > 1:
         reason = f"it has {len(among)} parts, which are several networks"
-        remedy = f"{_AS_ONNX}, or learn all its data at once under another name"
+        remedy = f"{_AS_ONNX}, or learn all its samples again with replace=True"
         raise refusal(f"task {tasks.names[0]!r}", reason, remedy)
     if path.exists() and not (path.is_dir() and not os.listdir(path)):
         raise refusal(str(path), "it exists already", "give a new folder")

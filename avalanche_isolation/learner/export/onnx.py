@@ -49,7 +49,8 @@ class _AnswerGraph(nn.Module):
         output, scores, features = self.routed.answer(x)
         answers = self.choice(output, scores)
         if self.unknown:
-            return *answers, self.routed.router.familiarity(features).amax(1) < 0
+            each = self.routed.router.familiarity(features)
+            return *answers, self.choice.familiarity(each, answers[0]) < 0
         return answers
 
 

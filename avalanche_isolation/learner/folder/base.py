@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -120,6 +120,11 @@ class Base:
         }
         base = cls(entry, backbone, image_size).with_drawn(drawn)
         return replace(base, loaded={"network": network})
+
+    @property
+    def route(self) -> Literal["layers", "head"]:
+        """What the routes of a new folder on it read."""
+        return "layers" if self.backbone is None else "head"
 
     def with_drawn(self, drawn: Mapping[str, Tensor]) -> Base:
         """The base with these values for the tensors that its files lack."""

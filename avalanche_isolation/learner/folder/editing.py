@@ -1,101 +1,124 @@
-"""Taking tasks out of a model folder, and joining folders."""
+"""Changing a task without its samples: forgetting, undoing and renaming."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from avalanche_isolation._errors import refusal
-from avalanche_isolation.engine.state import model_tree
+from avalanche_isolation._errors import refusal, suggest
+from avalanche_isolation.engine.state import Tree
 from avalanche_isolation.learner.folder.base import Base
 from avalanche_isolation.learner.folder.manifest import Manifest, PartEntry
+from avalanche_isolation.learner.folder.memory import Memory
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
-from avalanche_isolation.learner.folder.tasks import TaskFiles, with_id
+from avalanche_isolation.learner.folder.tasks import TaskFiles, grown_part, network_tree
+
+
+@contextmanager
+def _editing(folder: ModelFolder) -> Iterator[Manifest]:
+    folder.manifest()  # Refuse a missing model, whose folder the lock would make.
+    with folder.locked():
+        yield folder.manifest()
 
 
 def forget(folder: ModelFolder, task: str, last: bool, trust: bool) -> None:
-    """Remove a task, or only its newest part."""
-    folder.manifest()  # Refuse a missing model, whose folder the lock would make.
-    with folder.locked():
-        before = folder.manifest()
-        kept = before.parts(task)[: -1 if last else 0]
-        after, trees = before.with_task(task, kept).with_network(None), []
-        if before.network and after.tasks:
+    """Remove a task, or only undo its newest change."""
+    with _editing(folder) as before:
+        parts = before.parts(task)
+        kept = _before_newest(before, task) if last else []
+        after, trees = before.with_task(task, kept), []
+        if not after.tasks:
+            after = after.with_network(None)
+        elif before.network and len(kept) < len(parts):
             network = Base.read(folder.path, before, trust).network()
             tasks = TaskFiles.read(folder.path, before, [task]).load(network)
             store = tasks.predictor.store
             for index in reversed(tasks.subnetworks[task][len(kept) :]):
                 store = store.without(index)
-            trees = [with_id(model_tree(tasks.predictor.with_store(store), network))]
+            trees = [network_tree(tasks.predictor.with_store(store), network)]
             after = after.with_network(trees[0]["id"])
         folder.commit(after, trees)
 
 
-def merge(folder: ModelFolder, others: Sequence[ModelFolder]) -> list[str]:
-    """Add the tasks of ``others``, all or none. Return the names that gained a part."""
-    read = [other.read(partial(_read_whole, other)) for other in others]
-    files, bases = zip(*read, strict=True)
-    added = {str(o.path): f.manifest for o, f in zip(others, files, strict=True)}
-    _merged(folder, added)  # Refuse before the lock makes an empty folder.
-    with folder.locked():
-        before, after = folder.find(), _merged(folder, added)
-        bases[0].commit(folder, after, [t for f in files for t in f.trees.values()])
-    older = before.tasks if before else {}
-    return [name for name, parts in after.tasks.items() if parts != older.get(name)]
+def _before_newest(manifest: Manifest, task: str) -> list[PartEntry]:
+    if task in manifest.previous:
+        return manifest.previous[task]
+    *older, newest = manifest.parts(task)
+    if newest.grows:
+        reason = "its newest change is undone already, and no earlier state is kept"
+        remedy = "learn it again with replace=True, or forget all of it"
+        raise refusal(f"task {task!r}", reason, remedy)
+    return older  # A part that does not grow is what one learn has added.
 
 
-def _read_whole(folder: ModelFolder, manifest: Manifest) -> tuple[TaskFiles, Base]:
-    _check_separate(str(folder.path), manifest)
-    base = Base.read(folder.path, manifest, trust=False)
-    if manifest.base.kind == "copied":
-        base.check_files()
-    return TaskFiles.read(folder.path, manifest, manifest.tasks), base
+def forget_label(folder: ModelFolder, task: str, label: str, trust: bool) -> None:
+    """Remove one class of a task."""
+    with _editing(folder) as before:
+        gone, classes = _class_id(before, task, label), before.classes(task)
+        if len(classes) < 3:
+            reason = "it would be left with one class, so nothing to tell apart"
+            raise refusal(f"task {task!r}", reason, "forget the whole task")
+        ids = {c: c for c in classes if c != gone}
+        renamed = before.parts(task)[-1].renamed
+        renamed = {old: new for old, new in renamed.items() if new != label}
+        _renumber(folder, before, task, ids, renamed, trust)
 
 
-def _check_separate(place: str, manifest: Manifest) -> None:
-    if manifest.network or manifest.base.kind == "network":
-        reason = "its tasks share trained weights, so they cannot be merged"
-        remedy = "learn them in turn into one folder, or on a pretrained backbone"
-        raise refusal(place, reason, remedy)
+def rename(folder: ModelFolder, task: str, old: str, new: str, trust: bool) -> None:
+    """Give a class another name. If that is a class already, the two become one."""
+    with _editing(folder) as before:
+        moved, classes = _class_id(before, task, old), before.classes(task)
+        if new == old:
+            raise refusal("rename", f"both names are {old!r}", "give another new one")
+        parts = before.parts(task)
+        renamed = {a: new if b == old else b for a, b in parts[-1].renamed.items()}
+        renamed = {a: b for a, b in (renamed | {old: new}).items() if a != new}
+        if new not in classes.values():
+            edited = [
+                {"classes": {c: new if c == moved else n for c, n in p.classes.items()}}
+                | {"renamed": renamed}
+                for p in parts
+            ]
+            after = [p.model_copy(update=e) for p, e in zip(parts, edited, strict=True)]
+            folder.commit(before.edited(task, after), [])
+        elif len(classes) < 3:
+            reason = "it would be left with one class, so nothing to tell apart"
+            raise refusal(f"task {task!r}", reason, "choose a name that it lacks")
+        else:
+            ids = {c: c for c in classes} | {moved: _class_id(before, task, new)}
+            _renumber(folder, before, task, ids, renamed, trust)
 
 
-def _merged(folder: ModelFolder, added: Mapping[str, Manifest]) -> Manifest:
-    """The folder's manifest with the tasks of others, which are given by their path."""
-    first, merged = str(folder.path), folder.find()
-    if merged is None:
-        first = next(iter(added))
-        merged = added[first].model_copy(update={"tasks": {}})
-    _check_separate(first, merged)
-    for place, own in added.items():
-        again = "learn its tasks again with the other's options"
-        if not own.base.same_as(merged.base):
-            reason = f"it is built on {own.base}, and {first} on {merged.base}"
-            if str(own.base) == str(merged.base):
-                reason = f"its {own.base} has other weights than that of {first}"
-                if own.version != merged.version:
-                    reason = "another release made it, and read the backbone otherwise"
-                    again = f"learn its sources into {first}"
-            raise refusal(place, reason, again)
-        settings, others = (
-            {"method": m.method} | m.preprocessing for m in (own, merged)
-        )
-        for key in sorted(settings.keys() | others.keys()):
-            if (found := settings.get(key)) != (wanted := others.get(key)):
-                reason = f"its {key} is {found}, and that of {first} is {wanted}"
-                raise refusal(place, reason, again)
-        for name, parts in own.tasks.items():
-            for part in parts:
-                merged = merged.with_part(name, part)
-            _check_classes(place, name, merged.tasks[name])
-    return merged
+def _class_id(manifest: Manifest, task: str, name: str) -> int:
+    ids = {label: c for c, label in manifest.classes(task).items()}
+    if name not in ids:
+        reason = f"it has no class {name!r}"
+        raise refusal(f"task {task!r}", reason, suggest(name, ids))
+    return ids[name]
 
 
-def _check_classes(place: str, name: str, parts: Sequence[PartEntry]) -> None:
-    """Parts answer together, so an output must mean the same in all of them."""
-    pairs = {pair for part in parts for pair in part.classes.items()}
-    if not len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
-        reason = f"its task {name!r} has other classes than the task of that name"
-        remedy = (
-            "learn it under another name, or learn its source into the other folder"
-        )
-        raise refusal(place, reason, remedy)
+def _renumber(
+    folder: ModelFolder,
+    before: Manifest,
+    task: str,
+    ids: Mapping[int, int],
+    renamed: dict[str, str],
+    trust: bool,
+) -> None:
+    part = before.growing_part(task, "a class cannot be removed or joined")
+    files = TaskFiles.read(folder.path, before, [task], [task])
+    memory = files.memories(task)[0].renumbered(ids)
+    base, entry = Base.read(folder.path, before, trust), {"renamed": renamed}
+    parts, trees = regrown(files, base, memory, part.model_copy(update=entry))
+    folder.commit(before.edited(task, parts), trees)
+
+
+def regrown(
+    files: TaskFiles, base: Base, memory: Memory, entry: PartEntry
+) -> tuple[list[PartEntry], list[Tree]]:
+    """The parts and the new files of a growing task whose statistics have changed."""
+    predictor = files.load(network := base.network()).predictor
+    own = predictor.store.get(0)
+    kind = own.route and own.route["kind"]
+    part, trees, _ = grown_part(predictor, own, kind, memory, entry, [], network)
+    return [part], trees

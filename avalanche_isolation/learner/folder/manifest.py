@@ -1,9 +1,9 @@
 """``model.json``: what a model folder holds. Replacing it is what changes the model.
 
-A task has one *part* for each time that it was learned, and a part is one subnetwork.
-On a base that never changes, each part is a file in ``tasks/``. Otherwise all parts
-share weights, and are in one ``network-ID.safetensors``. No file is ever rewritten, and
-each holds the id under which the manifest lists it.
+A task is a list of *parts*, and a part is one subnetwork. On a pretrained backbone it
+has one, which grows. A network that is trained from scratch adds a part for each time
+that the task is learned, and all of those are in one ``network-ID.safetensors``. No
+file is ever rewritten, and each holds the id under which the manifest lists it.
 
 The classes here are the file's schema: their fields are its keys, and their defaults
 are what an absent key means. A test spells out both for each version.
@@ -16,21 +16,29 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictFloat,
+    ValidationError,
+    model_validator,
+)
 
 from avalanche_isolation._errors import refusal, suggest
 from avalanche_isolation._text_table import one_line
 
 FORMAT = "avalanche_isolation model folder"
-#: Version 2 reads a backbone as its own library does. It only adds keys, to the base's
-#: options and the preprocessing, so a folder of version 1 stays one as it learns on.
-VERSION = 2
+#: Version 2 reads a backbone as its own library does, and 3 has parts that grow. Each
+#: only adds keys, so an older folder keeps its way of reading inputs as it learns on.
+VERSION = 3
 #: The weights that a backbone's classifier has, and its published files lack.
 DRAWN = "base.safetensors"
 #: The copy of a backbone that came from a folder.
 COPY = "base"
 
 _Id = Annotated[str, Field(pattern="^[0-9a-f]{8}$")]
+_Count = Annotated[int, Field(ge=1, strict=True)]
 # A name that every system takes for a file as it is. Windows reserves a few.
 _PLAIN = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,63}")
 
@@ -74,10 +82,13 @@ class PartEntry(_Entry):
 
     :param id: That of its file, if it has its own.
     :param subnetwork: Otherwise, its id in the shared file.
-    :param classes: The name of each of its outputs.
-    :param samples: How many it was trained on.
+    :param memory: The id of the file with its samples' fingerprints, if it has one.
+    :param grows: Whether that file also holds statistics, to which samples are added.
+    :param classes: The name of each of its outputs. No other file has the names.
+    :param renamed: The class that an earlier name stands for, in later sources.
+    :param samples: How many it has learned.
     :param altered: How many of those were cut, as texts, or stretched, as images.
-    :param accuracy: The task's on this part's held-out samples, from 0 to 1.
+    :param accuracy: The mean over classes on held-out samples, from 0 to 1.
     :param bit_depths: Those of its images, if they are not 8.
     :param columns: Those of its table that held the inputs and the labels.
     :param folder: The name of its source's folder, if the source's own is generic.
@@ -85,7 +96,10 @@ class PartEntry(_Entry):
 
     id: _Id | None = None
     subnetwork: int | None = None
-    classes: dict[int, str] = Field(min_length=1)
+    memory: _Id | None = None
+    grows: bool = False
+    classes: dict[int, Annotated[str, Field(min_length=1)]] = Field(min_length=1)
+    renamed: dict[str, str] = {}
     samples: int | None = None
     altered: int = 0
     accuracy: float | None = None
@@ -94,11 +108,35 @@ class PartEntry(_Entry):
     folder: str = ""
 
 
+class _Preprocessing(BaseModel):
+    """The values that those keys of the preprocessing may have which it holds."""
+
+    max_length: _Count = 1
+    image_size: _Count | tuple[_Count, _Count] = 1
+    resize_to: tuple[_Count, _Count] = (1, 1)
+    channels: Literal[1, 3] = 3
+    resize: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = (
+        "box"
+    )
+    crop: Literal["central square", "central", "none"] = "none"
+    crop_fraction: Annotated[float, Field(gt=0, le=1, strict=True)] = 1
+    crop_rounding: Literal["down", "even"] = "down"
+    max_aspect: Annotated[float, Field(ge=1, strict=True)] = 1
+    channel_order: Literal["RGB", "BGR"] = "RGB"
+    mean: StrictFloat | list[StrictFloat] = 0
+    std: StrictFloat | list[StrictFloat] = 1
+    prompt: str = ""
+    lowercase: bool = False
+    padding_side: Literal["left", "right"] = "right"
+
+
 class Manifest(_Entry):
     """The content of ``model.json``.
 
     :param method: ``graft`` or ``grapa-plus``; or another, if a study saved the model.
     :param network: The id of the file that holds all the parts, if they share one.
+    :param route: Whether routes read several ``layers``, or what the ``head`` receives.
+    :param previous: The parts that a task had before its newest change.
     """
 
     format: str = FORMAT
@@ -108,12 +146,17 @@ class Manifest(_Entry):
     preprocessing: dict[str, Any]
     network: _Id | None = None
     tasks: dict[str, Annotated[list[PartEntry], Field(min_length=1)]] = {}
+    route: Literal["layers", "head"] = "layers"
+    previous: dict[str, list[PartEntry]] = {}
 
     @model_validator(mode="after")
     def _check_complete(self) -> Manifest:
-        parts = (part for parts in self.tasks.values() for part in parts)
-        if any((p.subnetwork if self.network else p.id) is None for p in parts):
-            raise ValueError("a task does not say where its weights are")
+        for parts in (*self.tasks.values(), *self.previous.values()):
+            if any((p.subnetwork if self.network else p.id) is None for p in parts):
+                raise ValueError("a task does not say where its weights are")
+            if any(part.grows and not part.memory for part in parts):
+                raise ValueError("a task does not say where its statistics are")
+        _Preprocessing.model_validate(self.preprocessing)
         needed = {"image_size", "channels", "resize", "crop", "mean", "std"}
         needed = {"max_length"} if self.base.modality == "text" else needed
         if missing := sorted(needed - self.preprocessing.keys()):
@@ -150,15 +193,30 @@ class Manifest(_Entry):
         return json.dumps(content, indent=1, ensure_ascii=False) + "\n"
 
     def with_task(self, name: str, parts: list[PartEntry]) -> Manifest:
-        """Set a task's parts; with none it goes. Tasks are kept in order of name."""
-        tasks = sorted({**self.tasks, name: parts}.items())
-        return self.model_copy(update={"tasks": {n: p for n, p in tasks if p}})
+        """Set a task's parts for good; with none it goes. Tasks are kept sorted."""
+        tasks = {n: p for n, p in sorted({**self.tasks, name: parts}.items()) if p}
+        previous = {n: p for n, p in self.previous.items() if n != name}
+        return self.model_copy(update={"tasks": tasks, "previous": previous})
 
-    def with_part(self, name: str, part: PartEntry) -> Manifest:
-        """Add a part to a task, unless that has the very same file already."""
-        older = self.tasks.get(name, [])
-        known = part.id is not None and any(part.id == each.id for each in older)
-        return self if known else self.with_task(name, [*older, part])
+    def edited(
+        self, name: str, parts: list[PartEntry], undo: list[PartEntry] | None = None
+    ) -> Manifest:
+        """Set a task's parts. Undoing leads to ``undo``, or else the present ones."""
+        undo = self.tasks.get(name, []) if undo is None else undo
+        previous = dict(sorted({**self.previous, name: undo}.items()))
+        changes = {"previous": previous, "version": VERSION}
+        return self.with_task(name, parts).model_copy(update=changes)
+
+    def growing_part(self, name: str, lack: str) -> PartEntry:
+        """The only part of a task that grows. Any other is refused for ``lack``."""
+        part, *others = self.parts(name)
+        if others or not part.grows:
+            reason = f"it holds trained subnetworks, so {lack}"
+            remedy = "learn all its samples again with replace=True"
+            if self.network:
+                remedy = "forget it and learn it again, or use a pretrained backbone"
+            raise refusal(f"task {name!r}", reason, remedy)
+        return part
 
     def with_network(self, network: str | None) -> Manifest:
         """Name the file that holds all the parts."""
@@ -183,22 +241,42 @@ class Manifest(_Entry):
         return [self.tasks[task][-1].columns for task in tasks]
 
     def task_files(self, *names: str) -> dict[str, str]:
-        """The files that hold these tasks, each with its id."""
-        parts = [(n, i, part) for n in names for i, part in enumerate(self.parts(n))]
+        """The files with which these tasks answer, each with its id."""
+        parts = {name: self.parts(name) for name in names}
         if self.network and parts:
             return {f"network-{self.network}.safetensors": self.network}
-        return {_task_file(name, i): str(part.id) for name, i, part in parts}
+        return {f: i for name in names for f, i in _weights(name, parts[name]).items()}
+
+    def memory_files(self, name: str) -> dict[str, str]:
+        """The files with which a task learns on, each with its id."""
+        return _memories(name, self.parts(name))
 
     def paths(self) -> dict[str, str]:
         """All that belongs to the model but ``model.json``, each file with its id."""
         found = self.task_files(*self.tasks)
+        for name, parts in (*self.tasks.items(), *self.previous.items()):
+            found |= _weights(name, parts) | _memories(name, parts)
         found |= {DRAWN: self.base.drawn} if self.base.drawn else {}
         return found | ({COPY: ""} if self.base.kind == "copied" else {})
 
 
-def _task_file(name: str, position: int) -> str:
-    """Where a part is. No name leaves ``tasks/`` or collides, on any system."""
+def _weights(name: str, parts: list[PartEntry]) -> dict[str, str]:
+    """A part without a memory is named by its place, since it is never replaced."""
+    files: dict[str, str] = {}
+    for position, part in enumerate(parts):
+        ending = f".{part.id}" if part.memory else f".{position + 1}" * bool(position)
+        files |= {f"{_stem(name)}{ending}.safetensors": part.id} if part.id else {}
+    return files
+
+
+def _memories(name: str, parts: list[PartEntry]) -> dict[str, str]:
+    ids = (part.memory for part in parts if part.memory)
+    return {f"{_stem(name)}.{own}.samples.safetensors": own for own in ids}
+
+
+def _stem(name: str) -> str:
+    """How a task's files begin. No name leaves ``tasks/`` or collides, anywhere."""
     if not _PLAIN.fullmatch(name):
         letters = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
         name = f"{letters}~{hashlib.sha256(ascii(name).encode()).hexdigest()[:12]}"
-    return f"tasks/{name}{f'.{position + 1}' if position else ''}.safetensors"
+    return f"tasks/{name}"

@@ -86,7 +86,7 @@ class ModelFolder:
         """The bytes of some of its files or folders."""
         found = (self.path / path for path in paths)
         every = (f for p in found for f in (p.rglob("*") if p.is_dir() else [p]))
-        return sum(file.stat().st_size for file in every if not file.is_dir())
+        return sum(file.stat().st_size for file in every if file.is_file())
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -9,27 +9,31 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from joblib import cpu_count
 
-from avalanche_isolation._errors import IsolationError, Problem
+from avalanche_isolation._errors import IsolationError, Problem, refusal
 from avalanche_isolation._processes import Failure, default_jobs, map_in_processes
 from avalanche_isolation.benchmarks.sources.resolve import modalities
 from avalanche_isolation.experiments.running.ray_backend import RayBackend
 from avalanche_isolation.learner.folder.base import Base
-from avalanche_isolation.learner.folder.manifest import Manifest
+from avalanche_isolation.learner.folder.manifest import Manifest, PartEntry
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.folder.tasks import TaskFiles
-from avalanche_isolation.learner.learn import training
+from avalanche_isolation.learner.learn.growing import grow_task
+from avalanche_isolation.learner.learn.job import TrainedTask, TrainingJob
 from avalanche_isolation.learner.learn.options import LearnOptions
-from avalanche_isolation.learner.learn.training import TrainedTask, TrainingJob
-from avalanche_isolation.learner.outcomes import Learned
+from avalanche_isolation.learner.learn.progress import ProgressDisplay
+from avalanche_isolation.learner.learn.training import train_part
+from avalanche_isolation.learner.outcomes import Learned, class_mean
 from avalanche_isolation.learner.sources import check_modality
+from avalanche_isolation.subnets.randomness import seeded
 
 
 @dataclass
@@ -49,6 +53,8 @@ class LearnCall:
     base: Base | None
     learned: dict[int, Learned] = field(default_factory=dict)
     problems: dict[int, Sequence[Problem]] = field(default_factory=dict)
+    # The parts that each task had before this call changed it, for undoing the call.
+    _before: dict[str, list[PartEntry]] = field(default_factory=dict)
 
     def run(self) -> None:
         """Go on until every request is committed or has failed."""
@@ -84,8 +90,21 @@ class LearnCall:
             check_modality(source, base.entry, options.text_column)
             if any(base.backbone is None or job.task == task for job in jobs.values()):
                 continue
-            names = _built_on(manifest, task)
-            earlier = TaskFiles.read(path, manifest, names) if manifest else None
+            earlier = None
+            if manifest is not None:
+                # Of several sources for one task, only the first replaces it.
+                fresh = options.replace and task not in self._before
+                names = (
+                    []
+                    if fresh and not manifest.network
+                    else [*_built_on(manifest, task)]
+                )
+                if fresh and task in names:
+                    reason = f"{base.entry.name} cannot unlearn it and keep a way back"
+                    raise refusal(
+                        f"task {task!r}", reason, "forget it, and learn it again"
+                    )
+                earlier = TaskFiles.read(path, manifest, names, {task} & {*names})
             jobs[position] = TrainingJob(task, source, base, earlier, options)
         return jobs
 
@@ -125,33 +144,33 @@ class LearnCall:
                 method="graft" if base.backbone else "grapa-plus",
                 base=base.entry,
                 preprocessing=trained[first].preprocessing,
+                route=base.route,
             )
             trained = {i: r for i, r in trained.items() if _fits(before, jobs[i], r)}
             if not trained:
                 return
-            tasks = {position: jobs[position].task for position in trained}
-            sizes = {
-                task: folder.size(*before.task_files(*_built_on(before, task)))
-                for task in tasks.values()
-            }
+            sizes = {i: _size(folder, before, jobs[i].task) for i in trained}
             for position, result in trained.items():
-                after = after.with_part(tasks[position], result.part)
-                if result.part.id is None:
-                    after = after.with_network(result.tree["id"])
-            base.commit(folder, after, [result.tree for result in trained.values()])
-            for position, task in tasks.items():
-                result = trained[position]
+                task = jobs[position].task
+                undo = self._before.setdefault(task, before.tasks.get(task, []))
+                after = after.edited(task, result.parts, undo)
+                after = after.with_network(result.network or after.network)
+            base.commit(folder, after, [t for r in trained.values() for t in r.trees])
+            for position, result in trained.items():
+                task = jobs[position].task
                 self.learned[position] = Learned(
                     task=task,
-                    improved=task in before.tasks,
+                    improved=bool(jobs[position].parts),
                     classes=len(after.classes(task)),
-                    samples=result.part.samples or 0,
-                    accuracy=result.held_out.accuracy,
-                    by_class=result.held_out.classes,
-                    bytes=folder.size(*after.task_files(task)) - sizes[task],
+                    samples=sum(part.samples or 0 for part in result.parts),
+                    accuracy=class_mean(result.by_class),
+                    by_class=result.by_class,
+                    bytes=_size(folder, after, task) - sizes[position],
+                    changes=result.changes,
                 )
-        if len(after.tasks) > 1:
-            self._add_overlaps(trained, base)
+        tested = {i: r for i, r in trained.items() if any(map(len, r.features))}
+        if len(after.tasks) > 1 and tested:
+            self._add_overlaps(tested, base)
 
     def _add_overlaps(self, trained: Mapping[int, TrainedTask], base: Base) -> None:
         """Route the held-out samples among all the tasks that the model has now."""
@@ -159,21 +178,45 @@ class LearnCall:
         try:
             files = self.folder.read(lambda now: TaskFiles.read(path, now, now.tasks))
             tasks = files.load(base.network())
-            reader, _ = tasks.predictor.reader(tasks.choice.among, torch.device("cpu"))
         except IsolationError as error:  # The new task is committed all the same.
             warnings.warn(f"Overlaps are not checked. {error}", stacklevel=2)
             return
         for position, result in trained.items():
+            learned, predictor = self.learned[position], tasks.predictor
+            if learned.task not in tasks.names or not predictor.routes:
+                continue
+            if result.route is not None:
+                index = tasks.subnetworks[learned.task][-1]
+                own = replace(predictor.store.get(index), route=result.route)
+                predictor = predictor.with_store(
+                    predictor.store.with_subnetwork(index, own)
+                )
+            reader, _ = predictor.reader(tasks.choice.among, torch.device("cpu"))
             chosen = tasks.choice.owners[reader.score(result.features).tasks.argmax(1)]
             counts = Counter(tasks.names[task] for task in chosen.tolist())
-            del counts[(learned := self.learned[position]).task]
+            del counts[learned.task]
             shares = {name: n / len(chosen) for name, n in counts.most_common()}
             self.learned[position] = replace(learned, overlaps=shares)
 
 
+def _size(folder: ModelFolder, manifest: Manifest, task: str) -> int:
+    """The bytes of a task's own and shared files, without the copy for undoing."""
+    memories = manifest.memory_files(task) if task in manifest.tasks else {}
+    return folder.size(*manifest.task_files(*_built_on(manifest, task)), *memories)
+
+
+def train_task(job: TrainingJob) -> TrainedTask:
+    """Grow the job's task, or else train a part for it."""
+    progress = ProgressDisplay(job.task, job.options.progress)
+    with closing(progress), seeded("learn", job.options.seed):
+        progress.begin("reading")
+        grown = job.base.backbone and grow_task(job, progress)
+        return grown or train_part(job, progress)
+
+
 def _attempt(job: TrainingJob) -> TrainedTask | Sequence[Problem]:
     try:
-        return training.train_task(job)
+        return train_task(job)
     except IsolationError as error:
         return error.problems
 
@@ -186,12 +229,12 @@ def _in_worker(job: TrainingJob) -> tuple[TrainedTask | Sequence[Problem], list[
     return result, [str(w.message) for w in caught if w.category is UserWarning]
 
 
-def _built_on(manifest: Manifest | None, task: str) -> dict[str, dict[str, str]]:
-    """The tasks that a new part of ``task`` depends on, each with its files."""
+def _built_on(manifest: Manifest | None, task: str) -> dict[str, Any]:
+    """The tasks that a new part of ``task`` depends on, each with its parts."""
     if manifest is None:
         return {}
     names = (name for name in manifest.tasks if manifest.network or name == task)
-    return {name: manifest.task_files(name) for name in names}
+    return {name: (manifest.network, manifest.tasks[name]) for name in names}
 
 
 def _fits(now: Manifest, job: TrainingJob, result: TrainedTask) -> bool:

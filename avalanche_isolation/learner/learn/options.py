@@ -36,6 +36,7 @@ class LearnOptions:
     text_column: str | None
     label_column: str | None
     skip_unreadable: bool
+    replace: bool
     jobs: int | None
     progress: str | None
     device: str

@@ -10,13 +10,13 @@ from typing import Any
 from safetensors.torch import save_file
 
 from avalanche_isolation._files import readable
-from avalanche_isolation.engine.state import ROUTERS, model_tree, task_tree
+from avalanche_isolation.engine.state import ROUTERS, task_tree
 from avalanche_isolation.experiments.protocol.cells import Cell
 from avalanche_isolation.experiments.running.building import Site, open_backbone
 from avalanche_isolation.learner.folder.base import NETWORKS, Base
 from avalanche_isolation.learner.folder.manifest import Manifest, PartEntry
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
-from avalanche_isolation.learner.folder.tasks import portable, with_id
+from avalanche_isolation.learner.folder.tasks import network_tree, portable, with_id
 from avalanche_isolation.models import IsolatedModel
 
 
@@ -75,7 +75,7 @@ def _write_folder(
     own_files = cell.method.name == "graft" and base.backbone is not None
     if not own_files:
         whole = predictor.with_store(replace(store, preprocessing=preprocessing))
-        trees.append(with_id(model_tree(whole, model.module)))
+        trees.append(network_tree(whole, model.module))
         manifest = manifest.with_network(trees[0]["id"])
     for index, name in _task_names(model, benchmark, cell).items():
         if own_files:
@@ -87,7 +87,7 @@ def _write_folder(
             columns=columns[0] if len({*columns}) == 1 else (),
             bit_depths=benchmark.info.preprocessing.get("bit_depths", []),
         )
-        manifest = manifest.with_part(name, part)
+        manifest = manifest.with_task(name, [*manifest.tasks.get(name, []), part])
     with folder.locked():
         base.commit(folder, manifest, trees)
 

@@ -1,49 +1,45 @@
-"""Training one task with a strategy. This reads no model folder and writes none."""
+"""Learning a source by training one more subnetwork for its task.
+
+That is the way of a network that is trained from scratch, and of a backbone whose head
+is no single linear layer.
+"""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from avalanche.training.plugins import EvaluationPlugin
-from torch import Tensor
 
 from avalanche_isolation import benchmarks
 from avalanche_isolation._errors import refusal
-from avalanche_isolation.allocation import FrozenBase
-from avalanche_isolation.benchmarks.appending import benchmark_like
-from avalanche_isolation.benchmarks.assembly import altered
-from avalanche_isolation.benchmarks.loading import batch_loader
+from avalanche_isolation.benchmarks.sources.source import listed
 from avalanche_isolation.engine.predictor import BATCH
-from avalanche_isolation.engine.state import Tree, model_tree, task_tree
-from avalanche_isolation.learner.folder.base import Base
+from avalanche_isolation.engine.state import task_tree
 from avalanche_isolation.learner.folder.manifest import PartEntry
+from avalanche_isolation.learner.folder.memory import Memory
 from avalanche_isolation.learner.folder.tasks import (
     NamedTasks,
-    TaskFiles,
+    network_tree,
     portable,
     with_id,
 )
-from avalanche_isolation.learner.learn.head import LogisticGrafting
-from avalanche_isolation.learner.learn.options import LearnOptions
+from avalanche_isolation.learner.learn.job import (
+    Samples,
+    TrainedTask,
+    TrainingJob,
+    changes_of,
+    tested,
+)
 from avalanche_isolation.learner.learn.progress import ProgressDisplay
-from avalanche_isolation.learner.outcomes import Evaluation
-from avalanche_isolation.learner.sources import distinctive_folder, remembered_columns
+from avalanche_isolation.learner.outcomes import Changes, class_mean
 from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.modules import clone
-from avalanche_isolation.subnets.randomness import seeded
-from avalanche_isolation.training import (
-    GRAPAPlus,
-    IsolatingStrategy,
-    IsolationPlugin,
-    LinearDecayPlugin,
-)
+from avalanche_isolation.training import Graft, GRAPAPlus, LinearDecayPlugin
 
 _HELD_OUT = 0.1  # Of a source that has no test part, for the report.
 _GRAFT_EPOCHS = 5  # It stops earlier once validation gains nothing.
@@ -51,78 +47,105 @@ _SCRATCH_STEPS, _SCRATCH_EPOCHS = 800, (9, 60)  # A small task needs more epochs
 _SCRATCH_LR = 2e-3  # The studies' default for Adam. Graft sets its own.
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    """All that a process needs to train one task.
+def train_part(job: TrainingJob, progress: ProgressDisplay) -> TrainedTask:
+    """Train a subnetwork, and test it on samples that no part has learned."""
+    model, label = _model(job)
+    benchmark, parts, tokenizer = (
+        _benchmark(job, model, label),
+        job.parts,
+        job.base.tokenizer(),
+    )
+    experience, preprocessing = (
+        benchmark.train_stream[0],
+        portable(benchmark.info.preprocessing),
+    )
+    train, test = (
+        Samples(e, tokenizer) for e in (experience, benchmark.test_stream[0])
+    )
+    names = dict(c for part in parts for c in part.classes.items())
+    known = {key: names[c] for each in job.memories for key, c in each.classes.items()}
+    changes = _checked_changes(job, train, known)
+    if parts and not changes.new:
+        return TrainedTask(parts, preprocessing, changes)
+    job.check_classes(list({**names, **benchmark.info.class_names[0]}.values()))
 
-    :param earlier: What it builds on: the task's older parts, or every task if they
-        share weights. It is ``None`` only for a new model.
-    """
-
-    task: str
-    source: str
-    base: Base
-    earlier: TaskFiles | None
-    options: LearnOptions
-
-
-@dataclass(frozen=True)
-class TrainedTask:
-    """The result of a job.
-
-    :param tree: The new part's file, or the new shared one.
-    :param features: The router's features of the held-out samples.
-    """
-
-    tree: Tree
-    part: PartEntry
-    preprocessing: dict[str, Any]
-    held_out: Evaluation
-    features: list[Tensor]
-
-
-def train_task(job: TrainingJob) -> TrainedTask:
-    """Train a task, and test it on the samples that were held out."""
-    progress = ProgressDisplay(job.task, job.options.progress)
-    with closing(progress), seeded("learn", job.options.seed):
-        progress.begin("reading")
-        model, older = _model(job)
-        benchmark = _benchmark(job, model, older)
-        progress.begin("preparing")
-        experience = benchmark.train_stream[0]
-        samples = len(experience.dataset)
-        _strategy(job, model, samples, progress).train(experience, eval_streams=[])
-        predictor = model.cpu().predictor
-        index = max(predictor.store.subnetworks)
-        tasks = NamedTasks(predictor, {job.task: [*older, index]}, job.options.device)
-        held_out, features = _test(tasks, benchmark, progress)
+    progress.begin("preparing")
+    count = len(train.keys)
+    strategy_for(job, model, count, progress).train(experience, eval_streams=[])
+    predictor = model.cpu().predictor
+    index = max(predictor.store.subnetworks)
     if own_file := predictor.store.sharing.independent:
         tree = with_id(task_tree(predictor, index, model.module))
     else:
-        tree = with_id(model_tree(predictor, model.module))
+        tree = network_tree(predictor, model.module)
+    ids = {name: c for c, name in model.class_names[index].items()}
+    learned = dict(zip(train.keys, (ids[name] for name in train.labels), strict=True))
+    memory = with_id(Memory(learned).tree())
     part = PartEntry(
         id=tree["id"] if own_file else None,
         subnetwork=None if own_file else index,
+        memory=memory["id"],
         classes=model.class_names[index],
-        samples=samples,
-        columns=benchmark.info.sources[0].columns,
-        folder=distinctive_folder(job.source),
-        altered=altered(experience.dataset),
-        accuracy=round(held_out.accuracy, 4),
-        bit_depths=sorted({s.bit_depth or 8 for s in benchmark.info.sources} - {8}),
+        samples=changes.new,
+        altered=train.altered(range(count)),
+        **job.described(benchmark),
     )
-    preprocessing = portable(benchmark.info.preprocessing)
-    return TrainedTask(tree, part, preprocessing, held_out, features)
+    tasks = NamedTasks(predictor, {job.task: [*parts, part]}, job.options.device)
+    seen = known.keys() | learned.keys()
+    unseen = [place for place, key in enumerate(test.keys) if key not in seen]
+    by_class, features = tested(tasks, test, unseen, progress)
+    accuracy = class_mean(by_class)
+    part = part.model_copy(update={"accuracy": accuracy and round(accuracy, 4)})
+    network = None if own_file else tree["id"]
+    return TrainedTask(
+        [*parts, part],
+        preprocessing,
+        changes,
+        [tree, memory],
+        network,
+        by_class,
+        features,
+    )
 
 
-def _model(job: TrainingJob) -> tuple[IsolatedModel, Sequence[int]]:
-    """The model to train, and the ids of the task's older parts in it."""
-    network, backbone = job.base.network(), job.base.backbone
+def _checked_changes(
+    job: TrainingJob, train: Samples, known: dict[int, str]
+) -> Changes:
+    """Refuse labels that the task's trained parts would contradict."""
+    again = "forget the task, and learn all its samples again"
+    renamed = job.parts[-1].renamed if job.parts else {}
+    if old := sorted(renamed.keys() & {*train.labels}):
+        reason = f"you have renamed its class {listed(old)} in the task"
+        raise refusal(job.source, reason, f"rename it there too, or {again}")
+    places, _ = train.distinct()
+    changes = changes_of({key: train.labels[p] for key, p in places.items()}, known)
+    if changes.relabelled:
+        reason = (
+            f"{changes.relabelled:,} of its samples were learned with another label, "
+            f"which {job.base.entry.name} cannot unlearn"
+        )
+        raise refusal(job.source, reason, again)
+    return changes
+
+
+def router_of(job: TrainingJob) -> ClassStatistics:
+    """The router of the job's folder."""
+    route = job.earlier.manifest.route if job.earlier else job.base.route
     # A folder answers without task labels, and nobody knows what its later tasks are.
-    model = IsolatedModel(clone(network), router=ClassStatistics(shrink=False))
+    return ClassStatistics("head" if route == "head" else "auto", shrink=False)
+
+
+def new_model(job: TrainingJob) -> IsolatedModel:
+    """A copy of the base, without tasks."""
+    return IsolatedModel(clone(job.base.network()), router=router_of(job))
+
+
+def _model(job: TrainingJob) -> tuple[IsolatedModel, int | None]:
+    """The model to train, and the label that the task has in it."""
+    model, backbone = new_model(job), job.base.backbone
     if job.earlier is None or not job.earlier.names:
-        return model, []
-    tasks = job.earlier.load(network)
+        return model, None
+    tasks = job.earlier.load(job.base.network())
     preprocessing = dict(job.earlier.manifest.preprocessing)
     if backbone and backbone.modality == "text":
         preprocessing["tokenizer"] = backbone.name
@@ -130,48 +153,26 @@ def _model(job: TrainingJob) -> tuple[IsolatedModel, Sequence[int]]:
         tasks.predictor.store, seed=torch.initial_seed(), preprocessing=preprocessing
     )
     model.engine.adopt(tasks.predictor.with_store(store))
-    return model, tasks.subnetworks.get(job.task, [])
+    own = tasks.subnetworks.get(job.task)
+    return model, store.get(own[0]).label if own else None
 
 
-def _benchmark(job: TrainingJob, model: IsolatedModel, older: Sequence[int]) -> Any:
-    given, base, labels = job.options, job.base, model.subnetworks
-    options: dict[str, Any] = {
-        "backbone": base.backbone,
-        "augment": base.backbone is None,
-        "test_fraction": _HELD_OUT,
-        "seed": given.seed,
-        "train_limit": given.train_limit,
-        "test_limit": given.train_limit,
-        "skip_unreadable": given.skip_unreadable,
-    }
-    columns: Any = {
-        "text_column": given.text_column,
-        "label_column": given.label_column,
-    }
-    if job.earlier is None:
-        options |= columns | {
-            "image_size": base.image_size,
-            "max_length": given.max_length,
-        }
-        benchmark = benchmarks.heterogeneous_benchmark([job.source], **options)
-    elif labels:
-        options |= remembered_columns(
-            job.source, job.earlier.manifest, job.task, **columns
-        )
-        options |= {"label": labels[older[0]]} if older else {"scenario": "task"}
-        benchmark = benchmarks.appended_benchmark(model, job.source, **options)
-    else:
-        preprocessing = job.earlier.manifest.preprocessing
-        benchmark = benchmark_like(preprocessing, job.source, **options, **columns)
-    if not older and len(names := benchmark.info.class_names[0]) < 2:
-        reason = f"it has only the class {names[0]!r}, so nothing to tell apart"
-        raise refusal(job.source, reason, "give it two classes or more")
-    return benchmark
+def _benchmark(job: TrainingJob, model: IsolatedModel, label: int | None) -> Any:
+    if not model.subnetworks:
+        return job.benchmark(_HELD_OUT)
+    options = job.benchmark_options(_HELD_OUT)
+    options |= {"scenario": "task"} if label is None else {"label": label}
+    return benchmarks.appended_benchmark(model, job.source, **options)
 
 
-def _strategy(
-    job: TrainingJob, model: IsolatedModel, samples: int, progress: ProgressDisplay
+def strategy_for(
+    job: TrainingJob,
+    model: IsolatedModel,
+    samples: int,
+    progress: ProgressDisplay,
+    grow: bool = False,
 ) -> Any:
+    """Graft on a backbone, and otherwise GRAPAPlus."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         evaluator = EvaluationPlugin(collect_all=False)
@@ -183,30 +184,9 @@ def _strategy(
         "evaluator": evaluator,
     }
     if job.base.backbone is not None:
-        graft = IsolationPlugin(
-            reuse=LogisticGrafting(), allocation=FrozenBase(norms=True)
-        )
         options["train_epochs"] = job.options.epochs or _GRAFT_EPOCHS
-        return IsolatingStrategy(isolation=graft, plugins=[progress], **options)
+        return Graft(grow=grow, plugins=[progress], **options)
     least, most = _SCRATCH_EPOCHS
     epochs = min(max(_SCRATCH_STEPS // math.ceil(samples / BATCH), least), most)
     options["plugins"] = [LinearDecayPlugin(), progress]
     return GRAPAPlus(train_epochs=job.options.epochs or epochs, **options)
-
-
-def _test(
-    tasks: NamedTasks, benchmark: Any, progress: ProgressDisplay
-) -> tuple[Evaluation, list[Tensor]]:
-    """Count the answers to the held-out samples, and keep the router's features."""
-    evaluation = Evaluation(tasks.names[0])
-    dataset, names = benchmark.test_stream[0].dataset, benchmark.info.class_names[0]
-    loader: Any = batch_loader(dataset, batch_size=4 * BATCH, shuffle=False)
-    progress.begin("testing", len(loader))
-    features: list[Any] = []
-    for x, y, _ in loader:
-        answers = tasks.predictor.predict(x, tasks.choice, tasks.knows_unknown)
-        for truth, output in zip(y.tolist(), answers.outputs.tolist(), strict=True):
-            evaluation.confusion[names[truth], tasks.classes[0][output]] += 1
-        features.append(answers.features or [])
-        progress.advance()
-    return evaluation, [torch.cat(block) for block in zip(*features, strict=True)]

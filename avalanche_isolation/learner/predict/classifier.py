@@ -89,21 +89,27 @@ class Classifier:
         except IsolationError as error:
             return error.problems[0].reason.replace(f" {str(image)!r}", "")
 
-    def answer(self, batch: Batch, unknown: bool = False) -> list[Prediction]:
+    def answer(
+        self, batch: Batch, unknown: bool = False, rate: float | None = None
+    ) -> list[Prediction]:
         """A prediction for each item.
 
         :param unknown: Check for inputs that are unlike every task, if the router can.
+        :param rate: The share of a task's own inputs that this may flag.
         """
         tasks, (items, x, rows, errors, _) = self.tasks, batch
         found = {i: Prediction(items[i].name, error=why) for i, why in errors.items()}
         if rows:
             tasks.check_routes()
             unknown = unknown and tasks.knows_unknown
-            answers = tasks.predictor.predict(x, tasks.choice, unknown)
+            answers = tasks.predictor.predict(x, tasks.choice, unknown, rate)
             usual = answers.familiarity
-            flags = [None] * len(rows) if usual is None else (usual < 0).tolist()
-            columns = [*(column.tolist() for column in answers[:3]), flags]
-            for i, task, output, probability, flag in zip(rows, *columns, strict=True):
+            values = [None] * len(rows) if usual is None else usual.tolist()
+            columns = [*(column.tolist() for column in answers[:3]), values]
+            for i, task, output, probability, value in zip(rows, *columns, strict=True):
+                flag = None if value is None else value < 0
                 name, label = tasks.names[task], tasks.classes[task][output]
-                found[i] = Prediction(items[i].name, name, label, probability, flag)
+                found[i] = Prediction(
+                    items[i].name, name, label, probability, flag, None, value
+                )
         return [found[i] for i in range(len(items))]

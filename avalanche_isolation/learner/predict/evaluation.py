@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,12 @@ from avalanche_isolation._files import readable
 from avalanche_isolation.benchmarks.sources.labelled_tables import Reading
 from avalanche_isolation.benchmarks.sources.labels import folded, respelled
 from avalanche_isolation.benchmarks.sources.resolve import open_source
-from avalanche_isolation.benchmarks.sources.source import Source, class_name, listed
+from avalanche_isolation.benchmarks.sources.source import (
+    Source,
+    Split,
+    class_name,
+    listed,
+)
 from avalanche_isolation.learner import sources
 from avalanche_isolation.learner.folder.manifest import Manifest
 from avalanche_isolation.learner.outcomes import Evaluation, Mistake, Prediction
@@ -68,14 +74,10 @@ def evaluate(source: Source, own: Classifier, every: Classifier | None) -> Evalu
     :param every: All the tasks, if the model can choose among several.
     """
     (task,), (classes,) = own.tasks.names, own.tasks.classes
-    source = respelled(source, list(classes.values()))
-    for note in source.notes:
-        warnings.warn(f"{source.name}: {note}", stacklevel=3)
+    source = as_the_task_names(source, own)
     evaluation = Evaluation(task, skipped=dict(source.unreadable))
     _check_classes(source, task, classes)
-    samples = enumerate(source.splits[-1].samples())
-    items = (Item(_name(row, x), x, truth=truth) for row, (x, truth) in samples)
-    for batch in own.batches(items):
+    for batch in own.batches(labelled_items(source.splits[-1], own)):
         routed = every.answer(batch) if every else []
         for item, told, untold in zip_longest(batch.items, own.answer(batch), routed):
             _count(evaluation, item, told, untold)
@@ -86,6 +88,23 @@ def evaluate(source: Source, own: Classifier, every: Classifier | None) -> Evalu
     if not evaluation.samples:
         raise refusal(source.name, "it has no readable sample", "check its files")
     return evaluation
+
+
+def as_the_task_names(source: Source, own: Classifier) -> Source:
+    """Spell a source's classes as the only task does, and show the source's notes."""
+    (task,), (classes,) = own.tasks.names, own.tasks.classes
+    renamed = own.manifest.parts(task)[-1].renamed
+    source = respelled(source, [*classes.values(), *renamed])
+    for note in source.notes:
+        warnings.warn(f"{source.name}: {note}", stacklevel=4)
+    return replace(source, classes=tuple(renamed.get(c, c) for c in source.classes))
+
+
+def labelled_items(split: Split, own: Classifier) -> Iterator[Item]:
+    """A source's samples, each with the class that its label stands for now."""
+    renamed = own.manifest.parts(own.tasks.names[0])[-1].renamed
+    for row, (x, truth) in enumerate(split.samples()):
+        yield Item(_name(row, x), x, truth=renamed.get(truth, truth))
 
 
 def _count(

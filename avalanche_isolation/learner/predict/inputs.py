@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import readable, user_path
 from avalanche_isolation.benchmarks.sources import columns, image_lists, tables
 from avalanche_isolation.benchmarks.sources.listing import walk_images
-from avalanche_isolation.benchmarks.sources.source import plain_text
+from avalanche_isolation.benchmarks.sources.source import listed, plain_text
 
 LIST_SUFFIXES = (*tables.TABLE_SUFFIXES, ".txt")
 _BYTES = bytes | bytearray | memoryview
@@ -48,6 +49,8 @@ def items_of(
 
     :param learned: For each task that may answer, its columns of inputs and labels.
     """
+    if names := list(getattr(inputs, "column_names", getattr(inputs, "columns", ()))):
+        inputs = inputs[_input_column(names, column, learned)]
     alone = isinstance(inputs, str | _BYTES) or not isinstance(inputs, Iterable)
     one_image = hasattr(inputs, "read") or getattr(inputs, "ndim", 0) in (2, 3)
     if alone or (one_image and modality == "image"):
@@ -62,6 +65,22 @@ def items_of(
             yield Item(f"image {position}", given)
         else:
             yield _text(given, f"input {position}")
+
+
+def _input_column(
+    names: list[Any], given: str | None, learned: Sequence[Sequence[str]]
+) -> Any:
+    """The column of a data frame or a Hugging Face dataset that holds the inputs."""
+    wanted = {given} if given else {pair[0] for pair in learned if pair}
+    found = [
+        name for name in names if str(name) in wanted or (len(names) == 1 and not given)
+    ]
+    if len(found) != 1:
+        reason = (
+            f"it has no evident column of inputs among {listed(list(map(str, names)))}"
+        )
+        raise refusal("inputs", reason, "pass column= with one of them")
+    return found[0]
 
 
 def _text(text: Any, place: str) -> Item:

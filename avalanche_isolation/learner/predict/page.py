@@ -18,13 +18,20 @@ from avalanche_isolation.benchmarks.sources.source import sorted_classes
 from avalanche_isolation.learner.outcomes import Evaluation
 
 _MOST_ROWS = 30  # A larger confusion matrix does not fit a screen.
+_MOST_MISTAKES = 500  # A page of so many pictures still opens at once.
 _THUMBNAIL = Format((128, 128), 3, bits=16)
 
 
 def write_page(
-    path: str | os.PathLike[str], title: str, evaluations: Sequence[Evaluation]
+    path: str | os.PathLike[str],
+    title: str,
+    evaluations: Sequence[Evaluation],
+    audit: bool = False,
 ) -> None:
-    """Show each task's classes, confusion matrix and surest mistakes."""
+    """Show each task's classes, confusion matrix and surest mistakes.
+
+    :param audit: The mistakes are the source's, and not the model's.
+    """
     templates = Environment(
         loader=PackageLoader("avalanche_isolation.learner"),
         autoescape=True,
@@ -32,7 +39,13 @@ def write_page(
         trim_blocks=True,
     )
     text = templates.get_template("evaluation.html").render(
-        title=title, evaluations=evaluations, axes=_axes, picture=_picture, name=_name
+        title=title,
+        audit=audit,
+        most=_MOST_MISTAKES,
+        evaluations=evaluations,
+        axes=_axes,
+        picture=_picture,
+        name=_name,
     )
     write_text(path, text)
 

@@ -18,6 +18,7 @@ from avalanche_isolation.learner.folder.base import Base
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.folder.tasks import TaskFiles
 from avalanche_isolation.models import IsolatedModel
+from avalanche_isolation.subnets.heads import pad_outputs
 from avalanche_isolation.subnets.store.copies import head_alone
 from tests.benchmarks import tiny_models
 from tests.experiments.helpers import command
@@ -94,7 +95,7 @@ def check_onnx(path, expected):
 
 @pytest.fixture(scope="module", params=[None, "digits", "warm"])
 def fronts(request, rich, tmp_path_factory):
-    """All the tasks, the one with a mask, or the one of two parts, in four forms."""
+    """All the tasks, the one with a mask, or the one that has grown, in four forms."""
     task, root = request.param, tmp_path_factory.mktemp("fronts")
     manifest = ModelFolder(rich.folder).manifest()
     names = [task] if task else list(manifest.tasks)
@@ -142,6 +143,7 @@ def test_the_model_the_learner_and_both_exports_answer_alike(
     with torch.no_grad():
         logits, exported = model(x), fronts.torch_export(x)
         routed = model.route_scores(x).softmax(1)
+    logits = pad_outputs(logits, exported.shape[1])
     torch.testing.assert_close(
         exported.softmax(1), logits.softmax(1), atol=1e-4, rtol=0
     )
@@ -152,7 +154,9 @@ def test_the_model_the_learner_and_both_exports_answer_alike(
         probability = float(shares[labels == label].sum() * scores.max())
         assert answer[1:4] == (task, name, pytest.approx(probability, abs=1e-3))
     if fronts.task is None:
-        assert [p.unknown for p in found] == (model.familiarity(x) < 0).tolist()
+        each = model.predictor.familiarity(x, list(model.subnetworks))
+        own = each[range(count), routed.argmax(1)].tolist()
+        assert [p.familiarity for p in found] == pytest.approx(own, abs=0.05, rel=0.01)
 
 
 @pytest.mark.slow
@@ -316,7 +320,7 @@ def test_an_export_that_cannot_be_made_replaces_nothing(rich, scratch, tmp_path)
     (tmp_path / "mine.json").write_text("{}")
     for folder, path, task, message in [
         (rich.folder, tmp_path / "out", None, "holds one task"),
-        (rich.folder, tmp_path / "out", "warm", "it has 2 parts"),
+        (h.SAMPLES / "v1/graft", tmp_path / "out", "warm", "it has 2 parts"),
         (rich.folder, tmp_path, "cold", "exists already"),
         (rich.folder, tmp_path / "mine.onnx", None, "no export wrote"),
         (rich.folder, rich.folder / "model.onnx", None, "inside the model's folder"),

@@ -174,7 +174,8 @@ def test_a_folder_of_version_1_knows_the_base_that_it_was_copied_from(tmp_path):
     (base / "1_Pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
     h.learner(folder).learn(tiny_models.table(tmp_path / "a.csv"), backbone=base)
     stored = json.loads((folder / "model.json").read_text())
-    assert (stored["version"], stored["preprocessing"]) == (1, {"max_length": 128})
+    assert stored["preprocessing"] == {"max_length": 128}
+    assert "pooling" not in stored["base"]["options"]
 
 
 def test_learn_builds_its_backbone_once(made, tmp_path, monkeypatch):

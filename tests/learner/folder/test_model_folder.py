@@ -15,7 +15,7 @@ import pytest
 
 from avalanche_isolation import IsolationError, _files
 from avalanche_isolation.learner.folder import tasks
-from avalanche_isolation.learner.learn import training
+from avalanche_isolation.learner.learn import call
 from tests.benchmarks import tiny_models
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
@@ -99,14 +99,14 @@ def test_a_full_disk_at_any_write_leaves_the_old_model(made, change):
 @pytest.mark.parametrize("backbone", [None, "mlp"])
 def test_two_processes_that_learn_at_once_are_both_kept(made, tmp_path, backbone):
     context = multiprocessing.get_context("fork")
-    both_trained, train = context.Barrier(2, timeout=120), training.train_task
+    both_trained, train = context.Barrier(2, timeout=120), call.train_task
 
     def learn(source):
         def together(job):
-            training.train_task = train
+            call.train_task = train
             return (train(job), both_trained.wait())[0]
 
-        training.train_task = together
+        call.train_task = together
         options = {"backbone": backbone or made.base, "image_size": 16, "epochs": 20}
         h.learner(tmp_path / "zoo").learn(source, **options)
 
@@ -186,14 +186,14 @@ def test_a_reader_waits_while_the_manifest_is_replaced(zoo, open_files, monkeypa
 
 
 def test_a_forgotten_file_that_is_open_is_deleted_later(made, zoo, open_files):
-    open_files["warm.safetensors"] = float("inf")
-    with pytest.warns(UserWarning, match=r"warm\.safetensors is not deleted"):
+    open_files[h.task_file(zoo, "warm").name] = float("inf")
+    with pytest.warns(UserWarning, match=r"warm\.\w+\.safetensors is not deleted"):
         h.learner(zoo).forget("warm")
         h.learner(zoo).learn(made.more)
     assert set(h.learner(zoo).tasks) == {"cold", "more"}
     open_files.clear()
     h.learner(zoo).forget("more")
-    assert os.listdir(zoo / "tasks") == ["cold.safetensors"]
+    assert [name[:5] for name in os.listdir(zoo / "tasks")] == ["cold."] * 2
     assert not (zoo / ".pending").exists()
 
 
@@ -228,7 +228,9 @@ def test_no_name_becomes_a_path_or_meets_another(made, tmp_path):
     for name in names:
         h.learner(folder).learn(made.cold, task=name, backbone=made.base)
     assert set(h.learner(folder).tasks) == set(names)
-    assert len({name.casefold() for name in os.listdir(folder / "tasks")}) == len(names)
+    assert len({name.casefold() for name in os.listdir(folder / "tasks")}) == 2 * len(
+        names
+    )
     assert all(p == "deep" or p.startswith("deep/zoo") for p in h.files(tmp_path))
     assert h.answers(folder, made.cold, task="../../up")[0].task == "../../up"
     for name in "", "two\nlines", "x" * 201:
@@ -254,7 +256,7 @@ def test_a_journal_cannot_make_a_writer_delete_other_files(zoo, tmp_path):
             "upgrade",
         ),
         ("model.json", lambda b: b.replace(b'"id": "', b'"id": "../'), "it is damaged"),
-        ("tasks/warm.safetensors", lambda b: b[:-9], "truncated"),
+        ("tasks/warm.????????.safetensors", lambda b: b[:-9], "truncated"),
         (
             "base/model.safetensors",
             lambda b: b[:-4] + b"abcd",
@@ -263,14 +265,15 @@ def test_a_journal_cannot_make_a_writer_delete_other_files(zoo, tmp_path):
     ],
 )
 def test_a_damaged_file_is_named(made, zoo, name, edit, message):
-    (zoo / name).write_bytes(edit((zoo / name).read_bytes()))
+    (file,) = zoo.glob(name)
+    file.write_bytes(edit(file.read_bytes()))
     ended = command("predict", zoo, made.warm)
     assert ended.status == 2
     assert message in ended.err
 
 
 def test_a_task_whose_file_is_lost_can_be_forgotten(made, zoo):
-    shutil.copy(zoo / "tasks/cold.safetensors", zoo / "tasks/warm.safetensors")
+    shutil.copy(h.task_file(zoo, "cold"), h.task_file(zoo, "warm"))
     with pytest.raises(IsolationError, match="not the file that model"):
         h.answers(zoo, made.cold)
     h.learner(zoo).forget("warm")
@@ -288,7 +291,11 @@ def test_a_published_base_is_pinned_and_works_offline(made, tmp_path, monkeypatc
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(old.name)
     h.learner(zoo).learn(made.warm, backbone="owner/pinned")
-    assert h.files(zoo) == ["model.json", "tasks", "tasks/warm.safetensors"]
+    assert [name[:10] for name in h.files(zoo)] == [
+        "model.json",
+        "tasks",
+        *["tasks/warm"] * 2,
+    ]
     assert json.loads((zoo / "model.json").read_text())["base"]["revision"] == old.name
 
     (cached / "refs/main").write_text(new.name)  # The owner publishes other weights.

@@ -18,10 +18,11 @@ pytestmark = pytest.mark.slow
 VERSIONS = [f"v{version}" for version in range(1, manifest.VERSION + 1)]
 # A change to these needs a new version of the format, with samples of its own.
 KEYS = {
-    manifest.Manifest: "format version method base preprocessing network tasks",
+    manifest.Manifest: "format version method base preprocessing network tasks "
+    "route previous",
     manifest.BaseEntry: "name kind modality revision sha256 options drawn outputs",
-    manifest.PartEntry: "id subnetwork classes samples altered accuracy bit_depths "
-    "columns folder",
+    manifest.PartEntry: "id subnetwork memory grows classes renamed samples altered "
+    "accuracy bit_depths columns folder",
 }
 BACKBONE_DEFAULTS = {
     **dict.fromkeys(["image_size", "crop_rounding", "max_length", "token_limit"]),
@@ -33,7 +34,7 @@ BACKBONE_DEFAULTS = {
 
 
 def test_the_keys_of_model_json_are_those_of_its_version():
-    assert manifest.VERSION == 2
+    assert manifest.VERSION == 3
     assert {kind: " ".join(kind.model_fields) for kind in KEYS} == KEYS
     assert set(OPTIONS) == {"library", *BACKBONE_DEFAULTS}
 

@@ -32,8 +32,8 @@ def test_a_later_task_needs_no_old_data_or_option_and_changes_no_answer(made, tm
     moved = (tmp_path / "a").rename(tmp_path / "b")
     (report,) = h.learner(moved).learn(made.cold)
     assert h.answers(moved, made.warm, task="warm") == before
-    assert (report.accuracy, report.samples, report.overlaps) == (1, 22, {})
-    assert report.bytes == (moved / "tasks/cold.safetensors").stat().st_size
+    assert (report.accuracy, report.samples, report.overlaps) == (1, 24, {})
+    assert report.bytes == sum(f.stat().st_size for f in moved.glob("tasks/cold.*"))
     assert str(tmp_path) not in (moved / "model.json").read_text()
 
 
@@ -55,7 +55,7 @@ def test_merging_equals_learning_in_turn(made, rich, tmp_path):
     h.learner(b).learn(made.cold, backbone=made.base)
     assert command("merge", b, a, "--out", both).status == 0
     assert h.answers(both, rich.inputs) == h.answers(rich.folder, rich.inputs)
-    assert (both / "model.json").read_text() == (rich.folder / "model.json").read_text()
+    assert h.manifest(both).tasks == h.manifest(rich.folder).tasks
     assert list(h.learner(b).tasks) == ["cold"]
     assert h.learner(both).merge(a) == []
 
@@ -63,12 +63,16 @@ def test_merging_equals_learning_in_turn(made, rich, tmp_path):
 def test_what_cannot_be_merged_changes_nothing(made, zoo, tmp_path):
     other = tiny_models.timm_model(tmp_path / "other-vit", seed=2)
     h.learner(tmp_path / "a").learn(made.more, backbone=other)
-    h.learner(tmp_path / "b").learn(made.more, backbone=made.base, task="warm")
+    h.learner(tmp_path / "b").learn(
+        made.warm, made.more, backbone=made.base, task="warm"
+    )
+    h.learner(zoo).learn(h.photos(tmp_path / "green", ["green"]), task="warm")
+    before = h.files(zoo)
     h.learner(tmp_path / "c").learn(made.more, backbone=made.base)
-    for name, message in ("a", "built on other-vit"), ("b", "has other classes"):
+    for name, message in ("a", "built on other-vit"), ("b", r"shares 24 sample\(s\)"):
         with pytest.raises(IsolationError, match=message):
             h.learner(zoo).merge(tmp_path / "c", tmp_path / name)
-    assert h.files(zoo) == h.files(made.zoo)
+    assert h.files(zoo) == before
 
 
 def test_more_data_improves_the_task_of_that_name(made, zoo):
@@ -78,7 +82,6 @@ def test_more_data_improves_the_task_of_that_name(made, zoo):
     assert report.improved
     assert learner.tasks["warm"] == ["orange", "red", "pink"]
     assert h.accuracy(learner.predict([made.warm, made.more], task="warm")) == 1
-    assert learner.learn(made.more, task="warm")[0].bytes == 0
     learner.forget("warm", last=True)
     assert learner.predict(made.inputs) == before
 
@@ -94,9 +97,9 @@ def test_one_new_class_can_join_a_task_but_is_no_task(zoo, tmp_path):
 def test_the_report_names_the_task_that_overlaps(zoo, tmp_path):
     twin = h.photos(tmp_path / "twin", {"ruby": "red", "amber": "orange"}, 60, seed=3)
     ended = command("learn", zoo, twin)
-    assert "Learned twin: 2 classes, 108 samples" in ended.out
+    assert "Learned twin: 2 classes, 120 samples" in ended.out
     assert "% go to warm" in ended.out
-    assert "twin: testing" in ended.err
+    assert "twin: embedding" in ended.err
 
 
 @pytest.mark.slow
@@ -108,7 +111,7 @@ def test_our_own_network_learns_improves_and_forgets(made, scratch, tmp_path):
     assert h.accuracy(learner.predict(made.more)) > 0.9
     learner.forget("warm")
     assert learner.predict(made.cold, task="cold") == before
-    assert len(h.files(tmp_path / "own")) == 2
+    assert len(h.files(tmp_path / "own")) == 4
     with pytest.raises(IsolationError, match="share trained weights"):
         learner.merge(scratch)
 

@@ -58,6 +58,10 @@ def test_a_stream_without_task_labels_is_one_task(made, sources, tmp_path, scena
     if method == "graft":
         h.learner(folder).merge(made.zoo)
         assert list(h.learner(folder).tasks) == ["all", "cold", "warm"]
+        assert {p.task for p in h.answers(folder, made.warm)} == {"warm"}
+        assert h.learner(folder).evaluate(sources[0])[0].routed.keys() == {"all"}
+        h.learner(folder).learn(made.more, task="warm")
+        assert h.accuracy(h.answers(folder, made.more)) > 0.9
 
 
 @pytest.mark.slow

@@ -52,7 +52,14 @@ def test_images_come_as_paths_lists_arrays_or_lines(made, tmp_path, monkeypatch)
         sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{red}\r\n".encode()))
     )
     row = json.loads(command("predict", made.zoo, "--format", "jsonl").out)
-    assert list(row) == ["input", "task", "label", "probability", "unknown"]
+    assert list(row) == [
+        "input",
+        "task",
+        "label",
+        "probability",
+        "unknown",
+        "familiarity",
+    ]
     assert (row["input"], row["label"]) == (str(red), "red")
 
 
@@ -71,7 +78,7 @@ def test_texts_keep_their_order_and_stay_text_in_a_spreadsheet(desk, tmp_path):
     )
     shown = command("predict", desk.folder, "bee and", "--format", "table").out
     assert shown.startswith(
-        "input    task     label  probability  unknown\nbee and  insects"
+        "input    task     label  probability  unknown  familiarity\nbee and  insects"
     )
 
 
@@ -151,6 +158,6 @@ def test_evaluate_finds_each_sources_task_and_shows_sentences(desk, tmp_path):
 
 def test_inspect_lists_a_folders_tasks(made):
     lines = command("inspect", made.zoo).out.splitlines()
-    size = (made.zoo / "tasks/warm.safetensors").stat().st_size
+    size = sum(file.stat().st_size for file in made.zoo.glob("tasks/warm.*"))
     assert lines[0].startswith("graft on tiny-vit")
-    assert " ".join(lines[-1].split()) == f"warm 1 22 100.0% {size:,} 2: orange, red"
+    assert " ".join(lines[-1].split()) == f"warm 1 24 100.0% {size:,} 2: orange, red"

@@ -1,4 +1,4 @@
-"""Model folders on bases of transformers, with masks and a task of two parts.
+"""Model folders on bases of transformers, with masks and a task that was learned twice.
 
 ``make.py`` writes them, with the other samples of a version.
 """
@@ -58,16 +58,18 @@ def write(out):
             # So the tasks keep large masks, though on a random base they gain little.
             mock.patch.object(
                 training,
-                "LogisticGrafting",
-                partial(training.LogisticGrafting, budget=0.3),
+                "Graft",
+                partial(training.Graft, budget=0.3),
             ),
             mock.patch("avalanche_isolation.reuse.grafting._MARGIN", -9),
             mock.patch("avalanche_isolation.reuse.grafting._SOLVED", -1),
             mock.patch("avalanche_isolation.reuse.grafting._HARDEST", 1),
         ):
             new = partial(source, base, Path(data))
-            learner.learn(new("small", ["ant", "bee"]), backbone=bases.FOLDER / base)
+            learner.learn(
+                new("small", ["ant", "bee"]), backbone=bases.FOLDER / base, epochs=5
+            )
             learner.learn(new("more", ["bee", "cat"], seed=1), task="small")
-            learner.learn(new("large", CLASSES["large"]))
+            learner.learn(new("large", CLASSES["large"]), epochs=5)
         expected[base] = answers(learner, base)
     (out / "pretrained.json").write_text(json.dumps(expected) + "\n")
