@@ -73,7 +73,7 @@ def _with_copies(one: Path, many: Path, count: int) -> None:
     Learner(many, device="cpu").merge(one)
     folder = ModelFolder(many)
     manifest = folder.manifest()
-    trees = TaskFiles.read(many, manifest, [_TASK]).trees
+    trees = TaskFiles.read(many, manifest, [_TASK], [_TASK]).trees
     for name in map(str, range(1, count)):
         manifest = manifest.with_task(name, manifest.tasks[_TASK])
     with folder.locked():

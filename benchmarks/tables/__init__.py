@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.tables import papers, speed, studies
+from benchmarks.tables import growing, papers, speed, studies
 
 ROOT = Path(__file__).parents[2]
 KINDS: dict[str, Callable[..., str]] = {
@@ -20,6 +20,7 @@ KINDS: dict[str, Callable[..., str]] = {
     "beside": papers.accuracies,
     "transfer": papers.transfer,
     "speed": speed.table,
+    "growing": growing.table,
 }
 _BLOCK = re.compile(r"(<!-- (\w+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
