@@ -53,6 +53,7 @@ def test_domains(run):
     ("name", "rows", "least"),
     [
         ("text.py", ["topics", "mood"], 85),
+        ("generation.py", ["desk", "sounds"], 85),
         ("regression.py", ["task 0", "task 1"], 85),
         ("segmentation.py", ["task 0", "task 1", "task 2"], 60),
     ],

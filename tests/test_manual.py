@@ -72,6 +72,7 @@ def kernel(tmp_path_factory):
         ("avalanche_baselines", r"GRAPA +9\d\.\d +0\.0 +0\.0 ", 1),
         ("routing", r"RoutedAdaptCL +9\d\.\d +0\.0\n", 3),
         ("graft", r"same logits: True\n", 1),
+        ("language", r"same answers: True\n", 0),
         ("online", r"subnetworks: 3\n", 1),
         ("own_data", r"same logits: True\n", 1),
         ("new_policy", r"both +\d+\.\d +0\.0 ", 1),
