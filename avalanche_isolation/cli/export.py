@@ -19,10 +19,13 @@ def export(
         ),
     ],
     task: Annotated[str | None, option("Only this task [all, routed].", "NAME")] = None,
+    adapter: Annotated[
+        bool, option("A task that generates, as an adapter of PEFT.", None, "--adapter")
+    ] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a model that runs without this package."""
     with open_learner(folder, "cpu", trust_remote_code) as learner:
-        written = learner.export(out, task=task)
+        written = learner.export(out, task=task, adapter=adapter)
     for path in written:
         say(f"Wrote {path} ({path.stat().st_size:,} bytes)")

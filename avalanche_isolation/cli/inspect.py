@@ -55,7 +55,9 @@ def _describe(folder: "ModelFolder", manifest: "Manifest") -> str:
                 f"{samples:,}" if samples else "",
                 "" if accuracy is None else f"{accuracy:.1%}",
                 "shared" if manifest.network else f"{own:,}",
-                f"{len(classes)}: {', '.join(classes[:_NAMED_CLASSES])}{more}",
+                f"{len(classes)}: {', '.join(classes[:_NAMED_CLASSES])}{more}"
+                if classes
+                else "none: it generates, and is scored by ROUGE-L",
             ]
         )
     return "\n".join(

@@ -39,9 +39,18 @@ def learn(
             "NAME",
         ),
     ] = None,
+    objective: Annotated[
+        str | None,
+        option(
+            "For the first task: classification or generation [the former].", "NAME"
+        ),
+    ] = None,
     image_size: ImageSize = None,
     max_length: Annotated[
         int | None, option("Tokens kept of a text [the backbone's limit].", "N")
+    ] = None,
+    max_answer_length: Annotated[
+        int | None, option("Tokens kept of an answer, in generation [128].", "N")
     ] = None,
     epochs: Annotated[
         int | None,
@@ -80,7 +89,9 @@ def learn(
                 replace=replace,
                 backbone=backbone,
                 image_size=size,
+                objective=objective,
                 max_length=max_length,
+                max_answer_length=max_answer_length,
                 epochs=epochs,
                 train_limit=train_limit,
                 seed=seed,

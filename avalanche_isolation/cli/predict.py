@@ -40,6 +40,10 @@ def predict(
         float | None,
         option("The share of genuine inputs that may be called unknown [0.03].", "X"),
     ] = None,
+    base_if_unknown: Annotated[
+        bool,
+        option("In generation, the backbone answers those.", None, "--base-if-unknown"),
+    ] = False,
     column: Annotated[
         str | None,
         option(
@@ -79,6 +83,7 @@ def predict(
             task=task,
             unknown=unknown or None,
             unknown_rate=unknown_rate,
+            base_if_unknown=base_if_unknown,
             column=column,
             window=1 if typed else None,
         )

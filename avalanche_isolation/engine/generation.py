@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +18,6 @@ from avalanche_isolation.subnets.prompts import Prompts
 #: In place of a subnetwork's id, for a prompt that the untouched base answers.
 BASE = -1
 _ONE_ANSWER = {"num_return_sequences": 1, "return_dict_in_generate": False}
-
-
-class Generated(NamedTuple):
-    """Tensors with a row for each prompt.
-
-    :param tokens: The answer, without the prompt, and padded at its end.
-    :param subnetworks: The id of the one that answered, or :data:`BASE`.
-    """
-
-    tokens: Tensor
-    subnetworks: Tensor
 
 
 def _problems(
@@ -86,8 +75,8 @@ def generate(
     task: Any = None,
     base_if_unknown: bool = False,
     **options: Any,
-) -> Generated:
-    """Answer a batch of any size.
+) -> Tensor:
+    """The tokens that answer a batch of any size, without the prompts.
 
     :param options: Those of the network's own ``generate``.
     """
@@ -95,7 +84,12 @@ def generate(
     device = next(iter(predictor.store.ledger.values.values())).device
     x = batches.move(x, device)
     chosen = chosen_subnetworks(predictor, x, task, base_if_unknown)
-    parts, rows = [], []
+    return decoded(predictor, x, chosen, **options)
+
+
+def decoded(predictor: Predictor, x: Prompts, chosen: Tensor, **options: Any) -> Tensor:
+    """The tokens that answer each prompt, from the subnetwork ``chosen`` for it."""
+    parts, rows, device = [], [], x["input_ids"].device
     for index in chosen.unique().tolist():
         rows.append((chosen == index).nonzero()[:, 0].to(device))
         with _using(predictor, index) as network:
@@ -103,4 +97,4 @@ def generate(
                 prompts.decode(network, batches.select(x, rows[-1]), **options)
             )
     pad = prompts.padding_token(predictor.store.skeleton, options)
-    return Generated(prompts.in_order(parts, rows, pad), chosen)
+    return prompts.in_order(parts, rows, pad)

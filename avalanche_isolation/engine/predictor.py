@@ -94,7 +94,7 @@ class TaskChoice(nn.Module):
         self.any_task = any_task
         self.among = [index for own in subnetworks for index in own]
         owners = [task for task, own in enumerate(subnetworks) for _ in own]
-        self.width = 1 + max(map(max, classes))
+        self.width = 1 + max((c for own in classes for c in own), default=0)
         lacking = torch.ones(len(classes), self.width, dtype=torch.bool)
         for task, own in enumerate(classes):
             lacking[task, list(own)] = False

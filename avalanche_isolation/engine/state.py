@@ -22,7 +22,6 @@ from avalanche_isolation.subnets.io import files, names
 from avalanche_isolation.subnets.layout import Layout, analyse
 from avalanche_isolation.subnets.modules import named_tensors
 from avalanche_isolation.subnets.objectives import (
-    Classification,
     Objective,
     describe_objective,
     stored_objective,
@@ -244,7 +243,9 @@ def task_tree(predictor: Predictor, index: int, module: nn.Module) -> Tree:
     return _for_file(tree, module)
 
 
-def load_tasks(trees: Sequence[tuple[str, int, Tree]], base: nn.Module) -> Predictor:
+def load_tasks(
+    trees: Sequence[tuple[str, int, Tree]], base: nn.Module, objective: Objective
+) -> Predictor:
     """Put what :func:`task_tree` gave on its base, whose tensors they share.
 
     :param trees: Each subnetwork's file name, task label and tree, in order of id.
@@ -271,7 +272,7 @@ def load_tasks(trees: Sequence[tuple[str, int, Tree]], base: nn.Module) -> Predi
         },
         next_id=len(trees),
     )
-    return Predictor(store, ROUTERS.get(first["router"]), Classification())
+    return Predictor(store, ROUTERS.get(first["router"]), objective)
 
 
 def read_usage(path: str | os.PathLike[str]) -> Usage:

@@ -9,7 +9,12 @@ from avalanche_isolation._lazy import lazy_names
 
 if TYPE_CHECKING:
     from avalanche_isolation.learner.learner import Learner
-    from avalanche_isolation.learner.outcomes import Evaluation, Learned, Prediction
+    from avalanche_isolation.learner.outcomes import (
+        AnswerEvaluation,
+        Evaluation,
+        Learned,
+        Prediction,
+    )
 
-__all__ = ["Evaluation", "Learned", "Learner", "Prediction"]
+__all__ = ["AnswerEvaluation", "Evaluation", "Learned", "Learner", "Prediction"]
 __getattr__, __dir__ = lazy_names(__name__, "outcomes", Learner="learner")

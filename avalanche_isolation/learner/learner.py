@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,12 +26,14 @@ from avalanche_isolation.learner.folder.manifest import Manifest
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.folder.tasks import TaskFiles
 from avalanche_isolation.learner.outcomes import (
+    AnswerEvaluation,
     Evaluation,
     Learned,
     Mistake,
     Prediction,
 )
 from avalanche_isolation.learner.predict.classifier import Classifier
+from avalanche_isolation.learner.predict.generator import Generator
 from avalanche_isolation.learner.predict.inputs import LIST_SUFFIXES, items_of
 from avalanche_isolation.subnets.devices import choose_device
 
@@ -74,8 +77,10 @@ class Learner:
         task: str | None = None,
         replace: bool = False,
         backbone: _Path | None = None,
+        objective: str | None = None,
         image_size: int | tuple[int, int] | None = None,
         max_length: int | None = None,
+        max_answer_length: int | None = None,
         epochs: int | None = None,
         train_limit: int | None = None,
         seed: int = 0,
@@ -99,9 +104,12 @@ class Learner:
             ``"cnn"``, ``"cnn8"``, ``"lenet5"``, ``"resnet18"`` or ``"mlp"``, which
             :class:`GRAPAPlus` trains from scratch. The default is DINOv2-small for
             images and all-MiniLM-L6-v2 for text.
+        :param objective: For the first task: ``"generation"`` learns tables of
+            ``input`` and ``output`` on a language model. By default tasks classify.
         :param image_size: For the first task; by default the backbone's, or 32.
         :param max_length: For the first task, the most tokens kept of a text; by
             default as many as the backbone reads.
+        :param max_answer_length: The same for a generated answer; 128 by default.
         :param epochs: From scratch, 9 to 60 by default. On a backbone, a new task tries
             a mask of :class:`Graft` for at most so many. By default it does so for 5,
             if the backbone alone gets much wrong and the classes are large enough.
@@ -119,7 +127,9 @@ class Learner:
         options = LearnOptions(
             backbone=backbone,
             image_size=image_size,
+            objective=objective,
             max_length=max_length,
+            max_answer_length=max_answer_length,
             epochs=epochs,
             train_limit=train_limit,
             seed=seed,
@@ -157,6 +167,7 @@ class Learner:
         task: str | None = None,
         unknown: bool | None = None,
         unknown_rate: float | None = None,
+        base_if_unknown: bool = False,
         column: str | None = None,
     ) -> list[Prediction]:
         """Name the task and the label of each input, in their order.
@@ -169,6 +180,7 @@ class Learner:
             By default this is done only without ``task``, where it costs nothing more.
         :param unknown_rate: The share of genuine inputs that the check may flag; about
             0.03 by default. A higher one catches more foreign inputs.
+        :param base_if_unknown: In generation, the untouched backbone answers those.
         :param column: The column of the tables that holds the inputs.
         :return: An input that cannot be read has an ``error``, and no answer.
         """
@@ -178,6 +190,7 @@ class Learner:
                 task=task,
                 unknown=unknown,
                 unknown_rate=unknown_rate,
+                base_if_unknown=base_if_unknown,
                 column=column,
             )
         )
@@ -189,6 +202,7 @@ class Learner:
         task: str | None = None,
         unknown: bool | None = None,
         unknown_rate: float | None = None,
+        base_if_unknown: bool = False,
         column: str | None = None,
         window: int | None = None,
     ) -> Iterator[Prediction]:
@@ -203,6 +217,11 @@ class Learner:
             else check_number("unknown_rate", unknown_rate, "(0, 1)"),
         )
         classifier = self._classifier(task)
+        answer = classifier.answer
+        if isinstance(classifier, Generator):
+            answer = partial(classifier.answer, base_if_unknown=base_if_unknown)
+        elif base_if_unknown:
+            raise refusal("base_if_unknown", "it is for generation", "leave it out")
         modality = classifier.manifest.base.modality
         named = isinstance(inputs, str) and inputs.lower().endswith(LIST_SUFFIXES)
         if named and modality == "text":
@@ -213,9 +232,7 @@ class Learner:
         )
         unknown = (task is None or bool(unknown_rate)) if unknown is None else unknown
         return (
-            row
-            for batch in batches
-            for row in classifier.answer(batch, unknown, unknown_rate)
+            row for batch in batches for row in answer(batch, unknown, unknown_rate)
         )
 
     def evaluate(
@@ -225,22 +242,37 @@ class Learner:
         page: _Path | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
-    ) -> list[Evaluation]:
+    ) -> list[Evaluation] | list[AnswerEvaluation]:
         """Count the answers to labelled samples, laid out as for :meth:`learn`.
 
         :param sources: Of each, the test part is used, or all if it has none.
         :param task: Their task. By default it is the one that has a source's name, or
             else the only one that has its classes.
         :param page: An HTML file for the confusion matrices and the surest mistakes.
+            For a model that generates, it shows the worst answers.
         """
+        from avalanche_isolation.learner.predict.answers import evaluate_answers
         from avalanche_isolation.learner.predict.evaluation import evaluate
+        from avalanche_isolation.learner.predict.page import check_page, write_answers
+
+        check_page(page)
+        columns = text_column, label_column
+        if (manifest := self._with_tasks(self._folder.manifest())).generates:
+            with in_memory.opened(sources) as given:
+                found = [
+                    evaluate_answers(path, manifest, task, columns, self._classifier)
+                    for path in given.paths
+                ]
+            if page is not None:
+                write_answers(page, self._folder.path.absolute().name, found)
+            return found
 
         def measure(source: Source, name: str) -> Evaluation:
             every = self._classifier(None)
             chooses = every.tasks.predictor.routes and len(every.tasks.names) > 1
             return evaluate(source, self._classifier(name), every if chooses else None)
 
-        return self._measured(measure, sources, task, (text_column, label_column), page)
+        return self._measured(measure, sources, task, columns, page)
 
     def audit(
         self,
@@ -260,6 +292,12 @@ class Learner:
             it should have with ``probability``.
         """
         from avalanche_isolation.learner.predict.audit import audit
+
+        if self._folder.manifest().generates:
+            reason = "it is for classes, and this model generates"
+            raise refusal(
+                "audit", reason, "use evaluate, which lists the worst answers"
+            )
 
         def measure(source: Source, name: str) -> Evaluation:
             def read(manifest: Manifest) -> tuple[Classifier, TaskFiles]:
@@ -285,10 +323,9 @@ class Learner:
     ) -> list[Evaluation]:
         """Open labelled sources, measure each one's task on it, and write the page."""
         from avalanche_isolation.learner.predict import evaluation
-        from avalanche_isolation.learner.predict.page import write_page
+        from avalanche_isolation.learner.predict.page import check_page, write_page
 
-        if page is not None and user_path(page).suffix.lower() not in (".html", ".htm"):
-            raise refusal(str(page), "it is no name for a page", "end it in .html")
+        check_page(page)
         manifest, found = self._with_tasks(self._folder.manifest()), []
         with in_memory.opened(sources) as given:
             for path in given.paths:
@@ -303,23 +340,31 @@ class Learner:
             ]
         return found
 
-    def export(self, path: _Path, *, task: str | None = None) -> list[Path]:
+    def export(
+        self, path: _Path, *, task: str | None = None, adapter: bool = False
+    ) -> list[Path]:
         """Write a model that runs without this package. Return its files.
 
         :param path: ``NAME.onnx``, beside which ``NAME.json`` gives the class names and
             the preprocessing. Any other path is a new folder, which gets one task as an
             ordinary model of timm, transformers or sentence-transformers.
         :param task: The only task to write. Otherwise the graph chooses among all.
+        :param adapter: Write a task that generates as an adapter of PEFT.
         """
+        from avalanche_isolation.learner.export.generator import export_generator
         from avalanche_isolation.learner.export.library import export_task
         from avalanche_isolation.learner.export.onnx import export_onnx
 
         folder, path = self._folder.path, user_path(path)
         if self._device != "cpu":
             on_cpu = Learner(folder, device="cpu", trust_remote_code=self._trust)
-            return on_cpu.export(path, task=task)
+            return on_cpu.export(path, task=task, adapter=adapter)
         if path.resolve().is_relative_to(folder.resolve()):
             raise refusal(str(path), "it is inside the model's folder", "give another")
+        if self._folder.manifest().generates:
+            return export_generator(self._classifier(task), path, adapter)
+        if adapter:
+            raise refusal("adapter", "it is for generation", "leave it out")
         if path.suffix.lower() == ".onnx":
             return export_onnx(self._classifier(task), path, unknown=task is None)
         return export_task(self._classifier(task), path)
@@ -382,7 +427,8 @@ class Learner:
                 return kept[task]
             names = self._with_tasks(manifest).tasks if task is None else [task]
             files = TaskFiles.read(path, manifest, names)
-            classifier = Classifier(files, self._base_of(manifest), self._device)
+            kind = Generator if manifest.generates else Classifier
+            classifier = kind(files, self._base_of(manifest), self._device)
             # Each may hold dense weights, so only one task stays beside them all.
             kept = {k: v for k, v in kept.items() if None in (k, task)}
             self._loaded = kept | {task: classifier}

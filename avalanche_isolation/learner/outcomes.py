@@ -19,6 +19,7 @@ class Prediction(NamedTuple):
     """The answer to one input.
 
     :param input: Its path or its text; for an image in memory, its position.
+    :param label: Its class, or the text that a language model has generated.
     :param probability: That the label is right, and the task too if that was not told.
     :param unknown: It is unlike every task. ``None`` if that was not checked.
     :param error: Why it could not be read. It then has no answer.
@@ -100,6 +101,47 @@ class Evaluation:
         return worst_first(found)
 
 
+class WrongAnswer(NamedTuple):
+    """A prompt whose generated ``answer`` is none of the ``accepted`` ones."""
+
+    input: str
+    accepted: list[str]
+    answer: str
+    rouge_l: float
+
+
+@dataclass
+class AnswerEvaluation:
+    """One task's generated answers to prompts. Scores run from 0 to 1.
+
+    :param routed: The number of prompts that go to each task when none is named. It is
+        empty if the model has one task.
+    :param routed_rouge_l: ROUGE-L when no task is named.
+    :param mistakes: The answers of the lowest ROUGE-L, the worst first.
+    :param skipped: The rows that could not be read, and why.
+    """
+
+    task: str
+    samples: int
+    rouge_l: float
+    exact_match: float
+    routed: Counter[str] = field(default_factory=Counter)
+    routed_rouge_l: float | None = None
+    mistakes: list[WrongAnswer] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def scores(self) -> str:
+        """The two scores, in words."""
+        return f"ROUGE-L {100 * self.rouge_l:.1f} and {self.exact_match:.1%} exact"
+
+    def __str__(self) -> str:
+        text = f"{self.task}: {self.scores}, on {self.samples:,} samples"
+        if self.routed_rouge_l is not None:
+            text += f"; {100 * self.routed_rouge_l:.1f} when the task is not named"
+        return one_line(text)
+
+
 def worst_first(classes: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
     """Sort each class's right answers and samples."""
     return dict(sorted(classes.items(), key=lambda c: (c[1][0] / c[1][1], c[0])))
@@ -138,6 +180,7 @@ class Learned:
     :param overlaps: The share of those samples that each other task takes. No old
         sample is kept to try the reverse, but such confusion goes both ways.
     :param changes: The numbers ``new``, ``known`` and ``relabelled``.
+    :param answers: In place of ``accuracy``, for a task that generates.
     """
 
     task: str
@@ -149,6 +192,7 @@ class Learned:
     bytes: int
     overlaps: dict[str, float] = field(default_factory=dict)
     changes: Changes = field(default=Changes(0, 0, 0))
+    answers: AnswerEvaluation | None = None
 
     def __str__(self) -> str:
         held_out = sum(count for _, count in self.by_class.values())
@@ -169,10 +213,16 @@ class Learned:
             "added": f"{self.bytes:,} bytes",
             "overlap": overlap if taken else "none",
         }
+        if self.answers is not None:
+            rows["accuracy"] = (
+                f"{self.answers.scores}, on {self.answers.samples:,} held out"
+            )
+            del rows["worst classes"]
+        classes = f"{self.classes} classes, " if self.classes else ""
         shown = list(rows.items())[not self.improved : None if new or relabelled else 1]
         lines = [
             f"{verb if self.improved else 'Learned'} {self.task}: "
-            f"{self.classes} classes, {self.samples:,} samples",
+            f"{classes}{self.samples:,} samples",
             *(f"  {name:<15}{text}" for name, text in shown),
         ]
         return "\n".join(map(one_line, lines))

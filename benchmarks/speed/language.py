@@ -150,7 +150,7 @@ def generating(data_root: str) -> Ratios:
 
 
 def routing(data_root: str) -> Ratios:
-    """The 15 tasks' test prompts, under routes fitted as in ``language-superni``.
+    """The 15 tasks' test prompts, under routes that are fitted to 128 prompts each.
 
     A route reads only the base, so one step on one task gives all that it needs.
     """
@@ -160,7 +160,7 @@ def routing(data_root: str) -> Ratios:
     predictor = strategy.model.predictor
     router, store, objective = predictor.router, predictor.store, predictor.objective
     for kind, words in {"instructed": "with", "plain": "without"}.items():
-        benchmark = _stream(data_root, ORDER, kind, max_length=160, train_limit=320)
+        benchmark = _stream(data_root, ORDER, kind, max_length=160, train_limit=128)
         data = (Samples(e.dataset, 64, objective)() for e in benchmark.train_stream)
         routes = [fit_route(router, store, own, objective)[0] for own in data]
         reader, shares = router.reader(routes, Network(store)), []

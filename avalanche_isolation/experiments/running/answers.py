@@ -73,9 +73,7 @@ def _answers(
     """What an isolated model, a network for each task or a single network says."""
     if isinstance(model, IsolatedModel):
         options = decoding_options(model.module, form.rules)
-        return form.texts(
-            generation.generate(model.predictor, x, task, **options).tokens
-        )
+        return form.texts(generation.generate(model.predictor, x, task, **options))
     network = model.networks[task] if hasattr(model, "networks") else model
     with in_mode(list(network.modules()), False):
         options = decoding_options(network, form.rules)

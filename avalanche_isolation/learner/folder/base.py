@@ -22,6 +22,7 @@ from avalanche_isolation.models import networks
 from avalanche_isolation.models.backbones import Backbone
 from avalanche_isolation.models.backbones.building import module_weights
 from avalanche_isolation.models.backbones.files import MODULES, SETTINGS
+from avalanche_isolation.models.sequences.networks import language_model
 from avalanche_isolation.subnets.modules import named_tensors, overwrite
 
 #: This package's networks that classify. They start at random.
@@ -87,7 +88,9 @@ class Base:
         return cls(entry, None, image_size)
 
     @classmethod
-    def of_backbone(cls, backbone: Backbone, image_size: Any) -> Base:
+    def of_backbone(
+        cls, backbone: Backbone, image_size: Any, generates: bool = False
+    ) -> Base:
         """Pin a backbone, which downloads it."""
         if backbone.local and backbone.trust_remote_code:
             reason = (
@@ -108,7 +111,11 @@ class Base:
             revision="" if backbone.local else backbone.revision,
             sha256=files_hash(backbone),
             options=json.loads(json.dumps(options)),
+            objective="generation" if generates else "classification",
         )
+        if generates:
+            network = language_model(backbone).network
+            return cls(entry, backbone, loaded={"network": network})
         network, missing = backbone.build(entry.outputs, image_size)
         drawn = {
             name: tensor.detach()
@@ -146,7 +153,10 @@ class Base:
             return self._own_network()
         if "network" not in self.loaded:
             self.check_files()  # Our message for a damaged file beats the library's.
-            network = self.backbone.classifier(self.entry.outputs, self.image_size)
+            if self.entry.objective == "generation":
+                network = language_model(self.backbone).network
+            else:
+                network = self.backbone.classifier(self.entry.outputs, self.image_size)
             overwrite(network, self.drawn)
             self.loaded["network"] = network
         return self.loaded["network"]
@@ -223,5 +233,9 @@ def _pinned_files(backbone: Backbone) -> dict[str, Path]:
 
 
 def files_hash(backbone: Backbone) -> str:
-    """Hash a published model's weights, or all that is copied of a folder."""
-    return digest([(n, file_hash(file)) for n, file in _pinned_files(backbone).items()])
+    """Hash a published model's weights, or all that is copied of a folder.
+
+    A chat template does not count, since a model stores what it uses of that.
+    """
+    files = _pinned_files(backbone).items()
+    return digest([(n, file_hash(f)) for n, f in files if f.suffix != ".jinja"])

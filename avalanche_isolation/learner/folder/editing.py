@@ -44,7 +44,7 @@ def _before_newest(manifest: Manifest, task: str) -> list[PartEntry]:
     if task in manifest.previous:
         return manifest.previous[task]
     *older, newest = manifest.parts(task)
-    if newest.grows:
+    if newest.grows or manifest.generates:
         reason = "its newest change is undone already, and no earlier state is kept"
         remedy = "learn it again with replace=True, or forget all of it"
         raise refusal(f"task {task!r}", reason, remedy)

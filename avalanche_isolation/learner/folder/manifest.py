@@ -56,6 +56,7 @@ class BaseEntry(_Entry):
     :param options: A network's arguments, or the other fields of a ``Backbone``.
     :param drawn: The id of :data:`DRAWN`, if there is one.
     :param outputs: The width of its head. It matters only if all tasks share that.
+    :param objective: Whether its tasks classify, or generate text.
     """
 
     name: str
@@ -66,6 +67,7 @@ class BaseEntry(_Entry):
     options: dict[str, Any] = {}
     drawn: _Id | None = None
     outputs: Annotated[int, Field(ge=1, le=1_000_000)] = 2
+    objective: Literal["classification", "generation"] = "classification"
 
     def __str__(self) -> str:
         pin = self.revision or self.sha256
@@ -88,7 +90,8 @@ class PartEntry(_Entry):
     :param renamed: The class that an earlier name stands for, in later sources.
     :param samples: How many it has learned.
     :param altered: How many of those were cut, as texts, or stretched, as images.
-    :param accuracy: The mean over classes on held-out samples, from 0 to 1.
+    :param accuracy: The mean over classes on held-out samples, from 0 to 1. For a task
+        that generates, and so has no classes, it is ROUGE-L.
     :param bit_depths: Those of its images, if they are not 8.
     :param columns: Those of its table that held the inputs and the labels.
     :param folder: The name of its source's folder, if the source's own is generic.
@@ -98,7 +101,7 @@ class PartEntry(_Entry):
     subnetwork: int | None = None
     memory: _Id | None = None
     grows: bool = False
-    classes: dict[int, Annotated[str, Field(min_length=1)]] = Field(min_length=1)
+    classes: dict[int, Annotated[str, Field(min_length=1)]] = {}
     renamed: dict[str, str] = {}
     samples: int | None = None
     altered: int = 0
@@ -112,6 +115,7 @@ class _Preprocessing(BaseModel):
     """The values that those keys of the preprocessing may have which it holds."""
 
     max_length: _Count = 1
+    max_answer_length: _Count = 1
     image_size: _Count | tuple[_Count, _Count] = 1
     resize_to: tuple[_Count, _Count] = (1, 1)
     channels: Literal[1, 3] = 3
@@ -156,12 +160,22 @@ class Manifest(_Entry):
                 raise ValueError("a task does not say where its weights are")
             if any(part.grows and not part.memory for part in parts):
                 raise ValueError("a task does not say where its statistics are")
+            if any(bool(part.classes) == self.generates for part in parts):
+                raise ValueError("a task's classes do not suit the model's objective")
         _Preprocessing.model_validate(self.preprocessing)
         needed = {"image_size", "channels", "resize", "crop", "mean", "std"}
         needed = {"max_length"} if self.base.modality == "text" else needed
+        if self.generates:
+            needed |= {"max_answer_length", "stop_token", "before", "after"}
+            needed |= {"causal", "chat"}
         if missing := sorted(needed - self.preprocessing.keys()):
             raise ValueError(f"its preprocessing lacks {', '.join(missing)}")
         return self
+
+    @property
+    def generates(self) -> bool:
+        """Whether its tasks answer with texts of their own."""
+        return self.base.objective == "generation"
 
     @classmethod
     def parse(cls, data: bytes, place: str) -> Manifest:
@@ -261,10 +275,11 @@ class Manifest(_Entry):
 
 
 def _weights(name: str, parts: list[PartEntry]) -> dict[str, str]:
-    """A part without a memory is named by its place, since it is never replaced."""
+    """Classes without a memory are named by their place, as they are never replaced."""
     files: dict[str, str] = {}
     for position, part in enumerate(parts):
-        ending = f".{part.id}" if part.memory else f".{position + 1}" * bool(position)
+        by_id = part.memory or not part.classes
+        ending = f".{part.id}" if by_id else f".{position + 1}" * bool(position)
         files |= {f"{_stem(name)}{ending}.safetensors": part.id} if part.id else {}
     return files
 

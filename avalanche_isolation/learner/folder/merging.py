@@ -78,6 +78,11 @@ def _merged(
 
 def _check_same_base(place: str, own: Manifest, first: str, merged: Manifest) -> None:
     again = "learn its tasks again with the other's options"
+    if own.base.objective != merged.base.objective:
+        reason = (
+            f"it is for {own.base.objective}, and {first} for {merged.base.objective}"
+        )
+        raise refusal(place, reason, "keep them as two folders")
     if not own.base.same_as(merged.base):
         reason = f"it is built on {own.base}, and {first} on {merged.base}"
         if str(own.base) == str(merged.base):
@@ -136,6 +141,8 @@ def _unmergeable(place: str, name: str, how: str) -> IsolationError:
 
 def _check_classes(place: str, name: str, parts: Sequence[PartEntry]) -> None:
     """Parts answer together, so an output must mean the same in all of them."""
+    if len(parts) > 1 and not parts[0].classes:
+        raise _unmergeable(place, name, "generates with another mask than")
     pairs = {pair for part in parts for pair in part.classes.items()}
     if not len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
         raise _unmergeable(place, name, "has other classes than")

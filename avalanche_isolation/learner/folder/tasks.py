@@ -19,6 +19,7 @@ from avalanche_isolation.learner.folder.manifest import Manifest, PartEntry
 from avalanche_isolation.learner.folder.memory import Memory
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.io import files
+from avalanche_isolation.subnets.objectives import as_objective
 from avalanche_isolation.subnets.store.subnetwork import Subnetwork
 
 
@@ -121,7 +122,9 @@ class TaskFiles:
             tree = state.for_network(tree, network)
             predictor = state.load_model(tree, network, None, None, place)
         else:
-            predictor = state.load_tasks(trees, network)
+            predictor = state.load_tasks(
+                trees, network, as_objective(manifest.base.objective)
+            )
         parts = {name: manifest.tasks[name] for name in self.names}
         return NamedTasks(predictor, parts, device, any_task=manifest.version < 3)
 

@@ -26,6 +26,7 @@ from avalanche_isolation.learner.folder.base import Base
 from avalanche_isolation.learner.folder.manifest import Manifest, PartEntry
 from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.folder.tasks import TaskFiles
+from avalanche_isolation.learner.learn.generating import train_generator
 from avalanche_isolation.learner.learn.growing import grow_task
 from avalanche_isolation.learner.learn.job import TrainedTask, TrainingJob
 from avalanche_isolation.learner.learn.options import LearnOptions
@@ -167,6 +168,7 @@ class LearnCall:
                     by_class=result.by_class,
                     bytes=_size(folder, after, task) - sizes[position],
                     changes=result.changes,
+                    answers=result.answers,
                 )
         tested = {i: r for i, r in trained.items() if any(map(len, r.features))}
         if len(after.tasks) > 1 and tested:
@@ -210,6 +212,8 @@ def train_task(job: TrainingJob) -> TrainedTask:
     progress = ProgressDisplay(job.task, job.options.progress)
     with closing(progress), seeded("learn", job.options.seed):
         progress.begin("reading")
+        if job.base.entry.objective == "generation":
+            return train_generator(job, progress)
         grown = job.base.backbone and grow_task(job, progress)
         return grown or train_part(job, progress)
 

@@ -23,7 +23,7 @@ from avalanche_isolation.learner.folder.memory import Memory, fingerprints
 from avalanche_isolation.learner.folder.tasks import NamedTasks, TaskFiles
 from avalanche_isolation.learner.learn.options import LearnOptions
 from avalanche_isolation.learner.learn.progress import ProgressDisplay
-from avalanche_isolation.learner.outcomes import Changes, Evaluation
+from avalanche_isolation.learner.outcomes import AnswerEvaluation, Changes, Evaluation
 from avalanche_isolation.learner.sources import distinctive_folder, remembered_columns
 from avalanche_isolation.routing.base import Route
 from avalanche_isolation.subnets.batches import Inputs
@@ -59,6 +59,7 @@ class TrainingJob:
         given = self.options
         options = {
             "backbone": self.base.backbone,
+            "objective": self.base.entry.objective,
             "augment": self.base.backbone is None,
             "test_fraction": test_fraction,
             "seed": given.seed,
@@ -80,6 +81,7 @@ class TrainingJob:
             return benchmark_like(preprocessing, self.source, known, **options)
         options["image_size"] = self.base.image_size
         options["max_length"] = self.options.max_length
+        options["max_answer_length"] = self.options.max_answer_length
         return benchmarks.heterogeneous_benchmark([self.source], **options)
 
     def check_classes(self, names: Sequence[str]) -> None:
@@ -109,6 +111,7 @@ class TrainedTask:
     :param by_class: Each class's right answers and samples, of those held out.
     :param features: The router's features of some held-out samples.
     :param route: A route that has not seen those, if the task's own has.
+    :param answers: In place of ``by_class``, for a task that generates.
     """
 
     parts: list[PartEntry]
@@ -119,6 +122,7 @@ class TrainedTask:
     by_class: dict[str, tuple[int, int]] = field(default_factory=dict)
     features: Sequence[Tensor] = ()
     route: Route | None = None
+    answers: AnswerEvaluation | None = None
 
 
 class Samples:

@@ -26,7 +26,7 @@ from avalanche_isolation.learner.outcomes import Evaluation, Mistake, Prediction
 from avalanche_isolation.learner.predict.classifier import Classifier
 from avalanche_isolation.learner.predict.inputs import Item
 
-_MISTAKES = 24  # As many as one looks through on a page.
+MISTAKES = 24  # As many as one looks through on a page.
 
 
 def open_labelled(
@@ -82,7 +82,7 @@ def evaluate(source: Source, own: Classifier, every: Classifier | None) -> Evalu
         for item, told, untold in zip_longest(batch.items, own.answer(batch), routed):
             _count(evaluation, item, told, untold)
         evaluation.mistakes.sort(key=lambda mistake: -mistake.probability)
-        del evaluation.mistakes[_MISTAKES:]
+        del evaluation.mistakes[MISTAKES:]
     for place, why in evaluation.skipped.items():
         warnings.warn(f"skipped {place}: {why}", stacklevel=3)
     if not evaluation.samples:

@@ -9,17 +9,41 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from PIL import Image
 
+from avalanche_isolation._errors import refusal
 from avalanche_isolation._files import write_text
 from avalanche_isolation.benchmarks.sources.images import Format, to_pixels
 from avalanche_isolation.benchmarks.sources.source import sorted_classes
-from avalanche_isolation.learner.outcomes import Evaluation
+from avalanche_isolation.learner.outcomes import AnswerEvaluation, Evaluation
 
 _MOST_ROWS = 30  # A larger confusion matrix does not fit a screen.
 _MOST_MISTAKES = 500  # A page of so many pictures still opens at once.
 _THUMBNAIL = Format((128, 128), 3, bits=16)
+
+
+def check_page(path: str | os.PathLike[str] | None) -> None:
+    """Refuse a name that is no page's, before anything is measured."""
+    if path is not None and Path(path).suffix.lower() not in (".html", ".htm"):
+        raise refusal(str(path), "it is no name for a page", "end it in .html")
+
+
+def _template(name: str) -> Template:
+    return Environment(
+        loader=PackageLoader("avalanche_isolation.learner"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    ).get_template(name)
+
+
+def write_answers(
+    path: str | os.PathLike[str], title: str, evaluations: Sequence[AnswerEvaluation]
+) -> None:
+    """Show the scores and the worst answers of tasks that generate."""
+    page = _template("answers.html")
+    write_text(path, page.render(title=title, evaluations=evaluations))
 
 
 def write_page(
@@ -32,13 +56,7 @@ def write_page(
 
     :param audit: The mistakes are the source's, and not the model's.
     """
-    templates = Environment(
-        loader=PackageLoader("avalanche_isolation.learner"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    text = templates.get_template("evaluation.html").render(
+    text = _template("evaluation.html").render(
         title=title,
         audit=audit,
         most=_MOST_MISTAKES,

@@ -18,7 +18,7 @@ from typing import Any
 from avalanche_isolation.models.backbones.libraries import library, loading
 
 #: How the files of configurations and tokenizers end.
-SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken")
+SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja")
 #: The files of sentence-transformers' modules after the encoder, as in 2_Dense/.
 MODULES = "[1-9]_*/*"
 # The best format first. A published model may have variants, such as model.fp16.*.

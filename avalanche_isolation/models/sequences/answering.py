@@ -44,8 +44,7 @@ def generate(
     options = decoding_options(network, rules) | options
 
     def answers(batch: prompts.Prompts) -> Tensor:
-        found = generation.generate(predictor, batch, task, base_if_unknown, **options)
-        return found.tokens
+        return generation.generate(predictor, batch, task, base_if_unknown, **options)
 
     if isinstance(x, Mapping | Tensor):
         _check_tokens(x)

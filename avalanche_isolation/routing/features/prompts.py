@@ -51,7 +51,9 @@ def find_prompt_taps(network: Network, x: Inputs) -> list[dict[str, Any]]:
     _prompt_reader(model)(**prompt)
     norms = list(paths)
     chosen = [norms[round(depth * (len(norms) - 1))] for depth in _DEPTHS if norms]
-    return [{"path": path, "prompt": True} for path in dict.fromkeys(chosen)]
+    return [
+        {"path": path, "input": False, "prompt": True} for path in dict.fromkeys(chosen)
+    ]
 
 
 class PromptFeatures(nn.Module):

@@ -20,7 +20,8 @@ VERSIONS = [f"v{version}" for version in range(1, manifest.VERSION + 1)]
 KEYS = {
     manifest.Manifest: "format version method base preprocessing network tasks "
     "route previous",
-    manifest.BaseEntry: "name kind modality revision sha256 options drawn outputs",
+    manifest.BaseEntry: "name kind modality revision sha256 options drawn outputs "
+    "objective",
     manifest.PartEntry: "id subnetwork memory grows classes renamed samples altered "
     "accuracy bit_depths columns folder",
 }
