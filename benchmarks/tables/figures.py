@@ -72,8 +72,7 @@ def figures() -> Iterator[tuple[str, Figure]]:
     tasks = {name: (r.task_bytes, r.matrix[-1]) for name, r in photos.items()}
     titles = photos["graft"].experiences
     yield "graft-bytes", plots.plot_tasks_against_bytes(tasks, titles)
-    lenet = summaries_of("adaptcl-lenet", "adaptcl-released")
-    full = {s.group.method: s.first for s in lenet}
+    full = {s.group.method: s.first for s in summaries_of("adaptcl-lenet")}
     curves = {method: result.curves for method, result in full.items()}
     names = full["adaptcl-paper"].experiences
     yield "lenet-curves", plots.plot_accuracy_curves(curves, names)

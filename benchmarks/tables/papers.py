@@ -12,6 +12,7 @@ from avalanche_isolation.experiments.reporting.summary import Summary
 from benchmarks.tables.studies import markdown, summaries_of
 
 _SCORES = ("acc", "bwt", "fwt")
+_TABLES = {"adaptcl-resnet-long": "adaptcl-shifts"}  # Where the name does not say it.
 
 
 def _family(summary: Summary) -> str:
@@ -20,7 +21,7 @@ def _family(summary: Summary) -> str:
 
 def _published(summary: Summary) -> list[str]:
     """ACC, BWT and FWT, as far as the source has them."""
-    study = summary.study.removesuffix("-small").replace("-released", "-lenet")
+    study = _TABLES.get(summary.study, summary.study.removesuffix("-small"))
     method = _family(summary).removesuffix("-released").removesuffix("-paper")
     key = [study, summary.group.stream, method]
     rows = csv.reader(
