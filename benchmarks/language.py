@@ -30,7 +30,7 @@ def write_tables(data_root: Path, out: Path) -> None:
     """Write each task as it is into ``plain``, and with its instruction first.
 
     That is the instruction's first line. Tables named ``valid`` are left out, since
-    they repeat the test rows.
+    they repeat the test rows, and so are the six rows whose answer is empty.
     """
     for name, number in ORDER.items():
         (task,) = (data_root / "superni").glob(f"task{number:03}_*")
@@ -39,7 +39,9 @@ def write_tables(data_root: Path, out: Path) -> None:
             (folder := out / kind / name).mkdir(parents=True, exist_ok=True)
             for part in "train.jsonl", "test.jsonl":
                 with open(task / part, encoding="utf-8") as file:
-                    rows = list(map(json.loads, file))
+                    rows = [
+                        r for r in map(json.loads, file) if "".join(r["output"]).strip()
+                    ]
                 lines = (json.dumps(r | {"input": start + r["input"]}) for r in rows)
                 (folder / part).write_text("\n".join(lines), "utf-8")
 
