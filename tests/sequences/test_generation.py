@@ -179,7 +179,7 @@ def test_answers_are_scored_against_the_best_accepted_one():
 
 
 @pytest.mark.slow
-def test_a_real_model_learns_a_task_and_keeps_its_own_answers(tmp_path):
+def test_a_real_model_learns_a_task_in_under_a_megabyte(tmp_path):
     name = "distilbert/distilgpt2"
     try:
         net = tiny.library.AutoModelForCausalLM.from_pretrained(name)
