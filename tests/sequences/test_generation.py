@@ -192,7 +192,7 @@ def test_a_real_model_learns_a_task_in_under_a_megabyte(tmp_path):
     tiny.write_rows(tmp_path / "echo" / "test.jsonl", rows[6:])
     benchmark = tiny.stream(name, [tmp_path / "echo"])
     strategy = tiny.strategy(
-        LoRA, net, 3e-3, target_modules=["c_attn"], train_epochs=12
+        LoRA, net, 3e-3, target_modules=["c_attn"], alpha=16, train_epochs=24
     )
     strategy.train(benchmark.train_stream)
     assert strategy.model.generate(["Say cat.", "Say frog."]) == ["cat!", "frog!"]
