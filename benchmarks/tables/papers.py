@@ -12,7 +12,8 @@ from avalanche_isolation.experiments.reporting.summary import Summary
 from benchmarks.tables.studies import markdown, summaries_of
 
 _SCORES = ("acc", "bwt", "fwt")
-_TABLES = {"adaptcl-resnet-long": "adaptcl-shifts"}  # Where the name does not say it.
+# The published table of each study whose name does not say it.
+_TABLES = {"adaptcl-resnet-long": "adaptcl-shifts", "grapa-cnn-whole": "grapa-cnn"}
 
 
 def _family(summary: Summary) -> str:
