@@ -28,8 +28,8 @@ SCALES = 2 ** torch.arange(-3, 10.01, 0.125)
 # from 1 to 600 samples a class.
 _WIDENING = 2.0  # Of every covariance, which asks for a margin.
 _PRIOR_VARIANCE = 4.0  # Of the weights, for each sample that a class has.
-_SHRINKAGE = 12.0  # Noise in all directions, for the means' error over their spread.
-_MOST_SHRINKAGE = 3.0
+_SHRINKAGE = 30.0  # Noise in all directions, for the means' error over their spread.
+_MOST_SHRINKAGE = 10.0
 _COMMON = 0.6  # The length of the centre in the fit, where the spread is 1.
 _HEAD_START = 0.6  # The part of its mean's error that a rare class is given back.
 _ITERATIONS = 30  # More change under 0.2 points.

@@ -15,7 +15,7 @@ DATASETS = {
     "Banking77": (
         TEXT,
         "intents/banking77-klda/train.csv",
-        "intents/banking77-few/test.csv",
+        "intents/banking77-klda/test.csv",
         None,
     ),
     "CLINC150": (
