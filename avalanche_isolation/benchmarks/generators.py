@@ -76,7 +76,8 @@ def heterogeneous_benchmark(
     :param test_limit: The most test images from each source.
     :param seed: Decides every subset, split and order of samples.
     :param validation: The share of the training images that form ``valid_stream``.
-    :param test_fraction: The share held out of a source that has no test part.
+    :param test_fraction: The share held out of a source that has no test part. With
+        0, such sources give no ``test_stream``.
     :param classes: The class names to keep; or, for each source, a list or ``None``.
     :param splits: The number of experiences among which a source's classes are shared
         out, in order; or one such number for each source.

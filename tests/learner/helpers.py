@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -13,6 +14,7 @@ from avalanche_isolation.learner.folder.model_folder import ModelFolder
 from avalanche_isolation.learner.learn import training
 
 SAMPLES = Path(__file__).with_name("samples")
+WORDS = [f"w{i}" for i in range(120)]
 COLOURS = {
     "red": (200, 40, 40),
     "orange": (220, 130, 30),
@@ -46,6 +48,23 @@ def digits(path, rows=slice(0, 400), classes=(0, 1, 2, 3)):
         (path / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path / str(label) / f"{index:03}.png")
     return path
+
+
+def wordy_bert(folder):
+    """A random BERT that is wide enough to tell topics of :data:`WORDS` apart."""
+    library = pytest.importorskip("transformers")
+    folder.mkdir()
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
+    tokenizer = library.BertTokenizerFast.from_pretrained(folder, model_max_length=32)
+    tokenizer.save_pretrained(folder)
+    library.set_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 1}
+    config = library.BertConfig(
+        vocab_size=len(vocabulary), num_hidden_layers=1, **sizes
+    )
+    library.BertModel(config).save_pretrained(folder)
+    return folder
 
 
 def learner(folder):

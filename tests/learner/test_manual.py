@@ -8,6 +8,7 @@ prints the output that it shows.
 import csv
 import glob
 import os
+import random
 import re
 import shlex
 import shutil
@@ -26,14 +27,28 @@ PAGE = (Path(__file__).parents[2] / "docs" / "learner.md").read_text("utf-8")
 PHOTOS = {
     "birds": ["emu", "flamingo", "ibis", "pigeon"],
     "instruments": ["accordion", "euphonium", "mandolin", "saxophone"],
-    "insects": ["ant", "butterfly", "dragonfly", "mayfly"],
 }
 NEW = {"ibis": "ibis", "mandolin": "mandolin", "chair": "windsor_chair"}
-TEXTS = {
-    "tickets": ("banking77", "transaction_charged_twice exchange_rate pin_blocked"),
-    "requests": ("snips", "PlayMusic GetWeather BookRestaurant"),
-}
-INBOX = ["I was charged twice", "Play some jazz"]
+INTENTS = [
+    *("transaction_charged_twice", "exchange_rate", "pin_blocked"),
+    *("card_arrival", "card_delivery_estimate"),
+]
+INBOX = ["I was charged twice", "Where is my new card?", "Play some jazz"]
+
+
+def write_weeks(texts):
+    """The table as it grows. In week 2 one row has a wrong label."""
+
+    def taken(intents, rows):
+        return [[text, name] for name in intents for text in texts[name][rows]]
+
+    right, wrong = (taken(INTENTS, slice(20)) for _ in range(2))
+    wrong[15][1] = INTENTS[1]
+    weeks = {"week1": taken(INTENTS[:3], slice(10)), "week2": wrong, "week3": right}
+    for name, table in (weeks | {"checked": taken(INTENTS, slice(20, 40))}).items():
+        Path(name).mkdir()
+        with open(f"{name}/tickets.csv", "w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([["text", "label"], *table])
 
 
 def made_up(monkeypatch):
@@ -42,10 +57,11 @@ def made_up(monkeypatch):
         h.photos(Path("photos", name), dict(zip(PHOTOS[name], colours, strict=False)))
     for name in NEW:
         shutil.copy("photos/birds/emu/00.png", f"new/{name}.jpg")
-    tiny_models.table(Path("tickets.csv"), ["ant", "bee"])
-    tiny_models.table(Path("requests.csv"), ["cat", "dog"])
+    draw, topics = random.Random(0), (h.WORDS[6 * i :][:6] for i in range(len(INTENTS)))
+    texts = [[" ".join(draw.choices(own, k=8)) for _ in range(40)] for own in topics]
+    write_weeks(dict(zip(INTENTS, texts, strict=True)))
     monkeypatch.setitem(DEFAULT_BACKBONES, "image", tiny_models.timm_model(Path("vit")))
-    monkeypatch.setitem(DEFAULT_BACKBONES, "text", tiny_models.bert(Path("bert")))
+    monkeypatch.setitem(DEFAULT_BACKBONES, "text", h.wordy_bert(Path("bert")))
 
 
 def real(root):
@@ -56,18 +72,15 @@ def real(root):
                 shutil.copytree(source / each, Path("photos", name, part, each))
     for name, each in NEW.items():
         shutil.copy(min((source / each).iterdir()), f"new/{name}.jpg")
-    for name, (dataset, labels) in TEXTS.items():
-        lines = (root / "text" / dataset / "test.tsv").read_text("utf-8").splitlines()
-        pairs = [line.split("\t") for line in lines]
-        with open(f"{name}.csv", "w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows(
-                p for p in pairs if p[1] in f"label {labels}".split()
-            )
+    lines = (root / "text" / "banking77" / "test.tsv").read_text("utf-8").splitlines()
+    pairs = [line.split("\t") for line in lines]
+    write_weeks({name: [p[0] for p in pairs if p[-1] == name] for name in INTENTS})
 
 
 def form(text, exact):
-    """The first word of each line that is no class's row, or all but the figures."""
-    lines = [line for line in text.splitlines() if not re.search(r"% +\d+/\d+$", line)]
+    """The first word of each line but the rows of lists, or all but the figures."""
+    listed = r"% +\d+/\d+$|^\d\.\d{4} "
+    lines = [line for line in text.splitlines() if not re.search(listed, line)]
     masked = [re.sub(r"\d[\d,.]*", "0", line).split() for line in lines]
     return [w if exact and w[0] != "worst" else w[0] for w in masked]
 

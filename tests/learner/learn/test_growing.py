@@ -16,8 +16,8 @@ from avalanche_isolation.engine.predictor import TaskChoice
 from avalanche_isolation.subnets.io import files
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
+from tests.learner.helpers import WORDS
 
-WORDS = [f"w{i}" for i in range(120)]
 TOPICS = ["cat", "dog", "owl", "elk"]
 
 
@@ -38,19 +38,7 @@ def table(path, pairs):
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    library, root = pytest.importorskip("transformers"), tmp_path_factory.mktemp("life")
-    (base := root / "base").mkdir()
-    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-    (base / "vocab.txt").write_text("\n".join(vocabulary))
-    library.BertTokenizerFast.from_pretrained(
-        base, model_max_length=32
-    ).save_pretrained(base)
-    library.set_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 1}
-    config = library.BertConfig(
-        vocab_size=len(vocabulary), num_hidden_layers=1, **sizes
-    )
-    library.BertModel(config).save_pretrained(base)
+    base = h.wordy_bert((root := tmp_path_factory.mktemp("life")) / "base")
     h.learner(root / "model").learn(rows(), task="t", backbone=base)
     return root
 
