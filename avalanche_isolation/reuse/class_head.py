@@ -31,8 +31,8 @@ _PRIOR_VARIANCE = 4.0  # Of the weights, for each sample that a class has.
 _SHRINKAGE = 30.0  # Noise in all directions, for the means' error over their spread.
 _MOST_SHRINKAGE = 10.0
 _COMMON = 0.6  # The length of the centre in the fit, where the spread is 1.
-_HEAD_START = 0.6  # The part of its mean's error that a rare class is given back.
-_ITERATIONS = 30  # More change under 0.2 points.
+_HEAD_START = 0.75  # The part of its mean's error that a rare class is given back.
+_ITERATIONS = 60  # Twice as many gain nothing.
 # The fit's cost grows with the square of the classes. Past this, the head is the means.
 _MOST_CLASSES = 2000
 _LOGIT_ROUNDING = 0.02  # The most by which half precision may move a logit.

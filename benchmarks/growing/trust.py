@@ -35,9 +35,9 @@ def _first_classes(data: list[Embedded], count: int) -> list[Embedded]:
 def _two_intents_at_once(root: Path) -> list[Embedded]:
     """1,024 classes: each text joins one of 32 intents to one of 32 others."""
     draw, parts = random.Random(0), []
-    for name, count in ("10-shot", 5), ("test", 2):
+    for name, count in ("klda/train", 5), ("few/test", 2):
         texts: dict[str, list[str]] = {}
-        for text, label in pairs(root / f"intents/clinc150-few/{name}.csv"):
+        for text, label in pairs(root / f"intents/clinc150-{name}.csv"):
             texts.setdefault(label, []).append(text)
         labels = sorted(texts)
         parts.append(
