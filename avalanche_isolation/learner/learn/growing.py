@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from avalanche_isolation.benchmarks.info import Benchmark
 from avalanche_isolation.benchmarks.sources.source import listed
@@ -27,7 +28,7 @@ from avalanche_isolation.learner.learn.job import (
     tested,
 )
 from avalanche_isolation.learner.learn.progress import ProgressDisplay
-from avalanche_isolation.learner.outcomes import class_mean, worst_first
+from avalanche_isolation.learner.outcomes import Changes, class_mean, worst_first
 from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.store.subnetwork import Subnetwork
@@ -37,83 +38,119 @@ from avalanche_isolation.subnets.store.subnetwork import Subnetwork
 _ERROR_FOR_A_MASK, _SAMPLES_FOR_A_MASK = 0.12, 25
 
 
+class _Step(NamedTuple):
+    """The samples that a source adds to a task, or moves within it.
+
+    :param rows: Their places in the source, and ``classes`` their class ids.
+    :param moved: Which of them the task knows, and ``old`` under which class ids.
+    :param names: The name of each class id.
+    :param learned: The class id of every sample afterwards, by its fingerprint.
+    """
+
+    rows: list[int]
+    classes: Tensor
+    moved: Tensor
+    old: Tensor
+    names: dict[int, str]
+    learned: dict[int, int]
+
+
 def grow_task(job: TrainingJob, progress: ProgressDisplay) -> TrainedTask | None:
     """Add a source to its task, or return ``None`` if the backbone's head cannot."""
     parts = job.parts
-    renamed = parts[-1].renamed if parts else {}
-    names = dict(c for part in parts for c in part.classes.items())
-    benchmark = job.benchmark(0, [*names.values(), *renamed])
+    benchmark = job.benchmark(0, [*job.names.values(), *job.renamed])
     samples = Samples(benchmark.train_stream[0], job.base.tokenizer())
     predictor, kind = _predictor(job, next(samples.batches([0] * 2)))
     if not growing.can_grow(predictor.store):
         return None
-    places, labels = _labelled(job, samples, renamed)
     grows = bool(parts) and parts[-1].grows
+    frozen = parts[: len(parts) - grows]
+    index = len(frozen) if grows else None
+    own = growing.plain_subnetwork(predictor.store, 0)
+    own = own if index is None else predictor.store.get(index)
     memory = job.memories[-1] if grows else Memory({})
-    known = {key: names[label] for key, label in memory.classes.items()}
-    preprocessing = portable(benchmark.info.preprocessing)
-    unchanged = TrainedTask(parts, preprocessing, changes_of(labels, known))
-    keys = [key for key, label in labels.items() if known.get(key) != label]
-    if unchanged.changes.relabelled and known.keys() <= labels.keys():
-        keys = list(labels)  # Starting again is exact, and renews the calibration.
-    if not keys:
-        job.check_classes(list(names.values()))
-        return unchanged
+    changes, step = _step(job, benchmark, samples, memory, bool(own.changes))
+    used = {*step.learned.values(), *(c for part in frozen for c in part.classes)}
+    job.check_classes([step.names[label] for label in sorted(used)])
+    result = TrainedTask(parts, portable(benchmark.info.preprocessing), changes)
+    if not step.rows:
+        return result
 
-    if any(part.memory is None for part in parts[-1:]):
+    features = _features(predictor, index, kind, samples, step.rows, progress)
+    before = memory.growth or Growth.empty(features)
+    if len(step.old):
+        before = before.without(features.rows(step.moved), step.old)
+    # A mask may have been trained on a known sample, which then tests nothing.
+    growth, _ = before.added(
+        features, step.classes, ~step.moved if own.changes else None
+    )
+    tries = not parts and _wants_mask(job, growth)
+    if tries and (masked := _masked(job, benchmark, step.rows, progress)):
+        own, growth = masked, Growth.from_stored(masked.growth or {})
+
+    entry = _entry(job, benchmark, samples, step.rows, step.names, grows)
+    memory, network = Memory(step.learned, growth), job.base.network()
+    part, trees, predictor = grown_part(
+        predictor, own, kind, memory, entry, frozen, network
+    )
+    by_class = worst_first({step.names[c]: found for c, found in growth.tested.items()})
+    earlier = before.head.count / growth.head.count
+    if "test" in benchmark.streams:
+        tasks = NamedTasks(predictor, {job.task: [*frozen, part]}, job.options.device)
+        test = Samples(benchmark.test_stream[0], job.base.tokenizer())
+        test.labels = [job.renamed.get(label, label) for label in test.labels]
+        by_class, earlier = tested(tasks, test, range(len(test.keys)), progress)[0], 0
+    route, held = before.unseen_route(features, step.classes, kind)
+    return replace(
+        result,
+        parts=[*frozen, _with_accuracy(part, class_mean(by_class), earlier)],
+        trees=trees,
+        by_class=by_class,
+        features=[held],
+        route=route,
+    )
+
+
+def _step(
+    job: TrainingJob, benchmark: Any, samples: Samples, memory: Memory, masked: bool
+) -> tuple[Changes, _Step]:
+    """Compare a source with what its task knows."""
+    places, labels = _labelled(job, samples)
+    ids = {name: label for label, name in job.names.items()}
+    for name in benchmark.info.class_names[0].values():
+        ids.setdefault(job.renamed.get(name, name), max(ids.values(), default=-1) + 1)
+    names = {label: name for name, label in ids.items()}
+    known = {key: names[label] for key, label in memory.classes.items()}
+    changes = changes_of(labels, known)
+    keys = [key for key, label in labels.items() if known.get(key) != label]
+    if changes.relabelled and known.keys() <= labels.keys() and not masked:
+        keys = list(labels)  # Starting again is exact, and renews the calibration.
+    if job.parts and job.parts[-1].memory is None:
         warnings.warn(
             f"{job.task}: what it has learned so far stays as it is, and its labels "
             "cannot be corrected. If you have all its samples, learn them with "
             "replace=True",
             stacklevel=2,
         )
-    ids = {name: label for label, name in names.items()}
-    for name in benchmark.info.class_names[0].values():
-        ids.setdefault(renamed.get(name, name), max(ids.values(), default=-1) + 1)
-    learned = {**memory.classes, **{key: ids[labels[key]] for key in keys}}
-    frozen = parts[: len(parts) - grows]
-    used = {*learned.values(), *(c for part in frozen for c in part.classes)}
-    job.check_classes([name for name, label in ids.items() if label in used])
-    index = len(frozen)
-    own = predictor.store.get(index) if grows else None
-    rows, classes = (
+    return changes, _Step(
         [places[key] for key in keys],
-        torch.tensor([*map(learned.get, keys)]),
+        torch.tensor([ids[labels[key]] for key in keys]),
+        torch.tensor([key in known for key in keys]),
+        torch.tensor([memory.classes[key] for key in keys if key in known]),
+        names,
+        {**memory.classes, **{key: ids[labels[key]] for key in keys}},
     )
-    features = _features(
-        predictor, index if grows else None, kind, samples, rows, progress
-    )
-    before = memory.growth or Growth.empty(features)
-    if moved := [row for row, key in enumerate(keys) if key in known]:
-        old = torch.tensor([memory.classes[keys[row]] for row in moved])
-        before = before.without(features.rows(torch.tensor(moved)), old)
-    growth, _ = before.added(features, classes)
-    tries = not parts and _wants_mask(job, growth)
-    if tries and (masked := _masked(job, benchmark, rows, progress)):
-        own, growth = masked, Growth.from_stored(masked.growth or {})
-    own = own or growing.plain_subnetwork(predictor.store, 0)
 
-    names = {label: name for name, label in ids.items()}
-    by_class = worst_first({names[c]: counts for c, counts in growth.tested.items()})
-    entry = _entry(job, benchmark, samples, rows, names, grows)
-    network, memory = job.base.network(), Memory(learned, growth)
-    part, trees, predictor = grown_part(
-        predictor, own, kind, memory, entry, frozen, network
-    )
-    route, held = before.unseen_route(features, classes, kind)
-    if "test" in benchmark.streams:
-        tasks = NamedTasks(predictor, {job.task: [*frozen, part]}, job.options.device)
-        test = Samples(benchmark.test_stream[0], job.base.tokenizer())
-        test.labels = [renamed.get(label, label) for label in test.labels]
-        by_class, _ = tested(tasks, test, range(len(test.labels)), progress)
-        part = part.model_copy(update={"accuracy": round(class_mean(by_class) or 0, 4)})
-    elif (accuracy := class_mean(by_class)) is not None:
-        # One more sample says little, so each step counts by its share of them all.
-        earlier = before.head.count / growth.head.count if entry.accuracy else 0
-        accuracy += earlier * ((entry.accuracy or 0) - accuracy)
-        part = part.model_copy(update={"accuracy": round(accuracy, 4)})
-    result = {"trees": trees, "by_class": by_class, "features": [held], "route": route}
-    return replace(unchanged, parts=[*frozen, part], **result)  # type: ignore[arg-type]
+
+def _with_accuracy(
+    part: PartEntry, accuracy: float | None, earlier: float
+) -> PartEntry:
+    """One more sample says little, so the old figure keeps the weight ``earlier``."""
+    if accuracy is None:
+        return part
+    if part.accuracy is not None:
+        accuracy += earlier * (part.accuracy - accuracy)
+    return part.model_copy(update={"accuracy": round(accuracy, 4)})
 
 
 def _predictor(job: TrainingJob, x: Inputs) -> tuple[Predictor, Any]:
@@ -129,9 +166,10 @@ def _predictor(job: TrainingJob, x: Inputs) -> tuple[Predictor, Any]:
 
 
 def _labelled(
-    job: TrainingJob, samples: Samples, renamed: Mapping[str, str]
+    job: TrainingJob, samples: Samples
 ) -> tuple[dict[int, int], dict[int, str]]:
     """The place and the label of each distinct sample, by its fingerprint."""
+    renamed = job.renamed
     if old := sorted(renamed.keys() & {*samples.labels}):
         new = listed([renamed[name] for name in old])
         warnings.warn(

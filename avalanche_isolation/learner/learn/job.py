@@ -50,6 +50,16 @@ class TrainingJob:
         return self.earlier.manifest.tasks[self.task] if self.earlier and known else []
 
     @property
+    def names(self) -> dict[int, str]:
+        """The name of each class that those parts have."""
+        return dict(c for part in self.parts for c in part.classes.items())
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The class that each of the task's earlier class names stands for."""
+        return self.parts[-1].renamed if self.parts else {}
+
+    @property
     def memories(self) -> list[Memory]:
         """Those of its parts that have one."""
         return self.earlier.memories(self.task) if self.earlier and self.parts else []
@@ -98,7 +108,7 @@ class TrainingJob:
             "columns": source.columns,
             "folder": distinctive_folder(self.source),
             "bit_depths": sorted({source.bit_depth or 8} - {8}),
-            "renamed": self.parts[-1].renamed if self.parts else {},
+            "renamed": self.renamed,
         }
 
 

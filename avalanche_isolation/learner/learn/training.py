@@ -62,7 +62,7 @@ def train_part(job: TrainingJob, progress: ProgressDisplay) -> TrainedTask:
     train, test = (
         Samples(e, tokenizer) for e in (experience, benchmark.test_stream[0])
     )
-    names = dict(c for part in parts for c in part.classes.items())
+    names = job.names
     known = {key: names[c] for each in job.memories for key, c in each.classes.items()}
     changes = _checked_changes(job, train, known)
     if parts and not changes.new:
@@ -113,8 +113,7 @@ def _checked_changes(
 ) -> Changes:
     """Refuse labels that the task's trained parts would contradict."""
     again = "forget the task, and learn all its samples again"
-    renamed = job.parts[-1].renamed if job.parts else {}
-    if old := sorted(renamed.keys() & {*train.labels}):
+    if old := sorted(job.renamed.keys() & {*train.labels}):
         reason = f"you have renamed its class {listed(old)} in the task"
         raise refusal(job.source, reason, f"rename it there too, or {again}")
     places, _ = train.distinct()

@@ -13,6 +13,7 @@ from PIL import Image
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.engine.predictor import TaskChoice
+from avalanche_isolation.learner.learn import growing
 from avalanche_isolation.subnets.io import files
 from tests.experiments.helpers import command
 from tests.learner import helpers as h
@@ -288,6 +289,35 @@ def test_images_in_memory_are_the_samples_of_their_files(made, zoo):
     assert h.learner(zoo).learn(pairs, task="warm")[0].changes == (0, 24, 0)
     pairs[1] = pairs[1][0], "red"
     assert h.learner(zoo).audit(pairs, task="warm")[0].input is pairs[1][0]
+
+
+@pytest.mark.slow
+def test_a_masked_task_grows_and_is_tested_only_on_samples_that_are_new(rich, tmp_path):
+    learner = h.learner(folder := shutil.copytree(rich.folder, tmp_path / "rich"))
+    mask = files.read(h.task_file(folder, "digits"))["subnetwork"]["changes"]
+    source = shutil.copytree(rich.digits, tmp_path / "digits")
+    min((source / "0").iterdir()).rename(source / "1" / "moved.png")
+    h.digits(source / "later", slice(400, 450))
+    for file in source.glob("later/*/*"):
+        file.rename(source / file.parent.name / f"later {file.name}")
+    shutil.rmtree(source / "later")
+    (report,) = learner.learn(source)
+    assert report.changes.relabelled == 1
+    assert sum(count for _, count in report.by_class.values()) == report.changes.new > 0
+    after = files.read(h.task_file(folder, "digits"))["subnetwork"]["changes"]
+    assert mask
+    assert files.checksum(after) == files.checksum(mask)
+
+
+def test_a_mask_is_tried_only_where_the_base_fails_on_large_classes(model, monkeypatch):
+    tried, draw = [], random.Random(0)
+    monkeypatch.setattr(growing, "_masked", lambda job, *_: tried.append(job.task))
+    noise = [(" ".join(draw.choices(WORDS, k=6)), f"c{i % 2}") for i in range(60)]
+    for task, pairs in ("easy", rows(count=30)), ("small", noise[:20]), ("hard", noise):
+        model.learn(pairs, task=task)
+    model.learn(noise, task="small")
+    model.learn(rows(), task="asked", epochs=1)
+    assert tried == ["hard", "asked"]
 
 
 def test_class_names_are_stored_once_and_checked(model):
