@@ -33,8 +33,8 @@ from avalanche_isolation.routing import ClassStatistics
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.store.subnetwork import Subnetwork
 
-# Trying a mask takes 15 to 50 times as long as the rest. It has paid where the frozen base
-# gets more than this share wrong, and a typical class has so many samples.
+# Trying a mask takes 15 to 50 times as long as the rest. It has paid where the frozen
+# base gets more than this share wrong, and a typical class has so many samples.
 _ERROR_FOR_A_MASK, _SAMPLES_FOR_A_MASK = 0.12, 25
 
 
