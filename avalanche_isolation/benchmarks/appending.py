@@ -69,7 +69,10 @@ def appended_benchmark(
 
 
 def benchmark_like(
-    preprocessing: Mapping[str, Any], source: Any, known: Sequence[str], **options: Any
+    preprocessing: Mapping[str, Any],
+    source: Any,
+    known: Sequence[str] = (),
+    **options: Any,
 ) -> Benchmark:
     """Make a benchmark of one task, with a model's stored preprocessing.
 

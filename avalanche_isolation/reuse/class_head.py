@@ -30,6 +30,7 @@ _WIDENING = 2.0  # Of every covariance, which asks for a margin.
 _PRIOR_VARIANCE = 4.0  # Of the weights, for each sample that a class has.
 _SHRINKAGE = 30.0  # Noise in all directions, for the means' error over their spread.
 _MOST_SHRINKAGE = 10.0
+_NARROW = 384  # The covariance of fewer features is better known, and gets less of it.
 _COMMON = 0.6  # The length of the centre in the fit, where the spread is 1.
 _HEAD_START = 0.75  # The part of its mean's error that a rare class is given back.
 _ITERATIONS = 60  # Twice as many gain nothing.
@@ -71,6 +72,7 @@ def fit_weights(moments: Moments) -> Tensor:
     if 1 < classes <= _MOST_CLASSES and between > 0:
         typical = counts.log().mean().exp()
         noise = (_SHRINKAGE * within / between / typical).clamp(max=_MOST_SHRINKAGE)
+        noise = noise * min(len(centre) / _NARROW, 1)
         shared = moments.rows[moments.owners == SHARED] / moments.count**0.5
         weight = _minimised(
             F.pad(damped(moments.means) / unit, (0, 1), value=1),
