@@ -75,6 +75,7 @@ def test_a_removed_class_leaves_none_of_its_own_axes():
 
 
 @pytest.mark.parametrize("by", ["class", "rows"])
+@pytest.mark.slow
 def test_twenty_steps_equal_one_in_answers_calibration_and_unknown_rate(by):
     (x, y), (new, truth) = samples([20] * 20), samples([200] * 20)
     order = y.argsort() if by == "class" else torch.arange(len(y))
@@ -90,6 +91,7 @@ def test_twenty_steps_equal_one_in_answers_calibration_and_unknown_rate(by):
 
 
 @pytest.mark.parametrize(("classes", "noise"), [(2, 3.5), (400, 1.2)])
+@pytest.mark.slow
 def test_probabilities_are_calibrated_for_any_number_of_classes(classes, noise):
     growth = learned(*samples([max(5, 400 // classes)] * classes, noise))
     new, truth = samples([4000 // classes] * classes, noise)

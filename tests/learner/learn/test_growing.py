@@ -179,6 +179,7 @@ def test_a_forgotten_class_is_gone_and_can_be_learned_again(model):
         lambda model: model.forget("t", label="cat"),
     ],
 )
+@pytest.mark.slow
 def test_the_newest_edit_is_undone_and_no_more(model, edit):
     before, held = answers(model), h.files("model")
     edit(model)
@@ -192,6 +193,7 @@ def test_the_newest_edit_is_undone_and_no_more(model, edit):
         model.forget("t", last=True)
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_one_copy_for_undoing(model):
     for seed in range(1, 5):
         model.learn(rows(count=2, seed=seed), task="t")
@@ -221,6 +223,7 @@ def test_a_wrong_edit_is_refused_and_changes_nothing(model, edit, message):
     assert h.manifest("model") == before
 
 
+@pytest.mark.slow
 def test_audit_finds_wrong_labels_that_the_task_has_learned(model):
     pairs = rows(count=30, seed=2)
     for row, label in (3, "dog"), (40, "owl"), (77, "cat"):
@@ -237,6 +240,7 @@ def test_audit_finds_wrong_labels_that_the_task_has_learned(model):
     assert pairs[3][0] in Path("audit.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_unknown_rate_sets_the_share_of_genuine_inputs_that_is_flagged(model):
     model.learn(rows(count=60, seed=1), task="t")
     genuine = [text for text, _ in rows(count=200, seed=7)]
@@ -255,6 +259,7 @@ def test_a_lenient_task_does_not_spoil_the_check_of_another():
     assert choice.familiarity(each, task).tolist() == [-1]
 
 
+@pytest.mark.slow
 def test_folders_that_grew_one_task_apart_are_merged(model, start):
     more = rows(["elk", "cat"], seed=3)
     (other := h.learner("other")).learn(more, task="t", backbone=start / "base")
@@ -267,6 +272,7 @@ def test_folders_that_grew_one_task_apart_are_merged(model, start):
     assert answers(other) == answers(copy)
 
 
+@pytest.mark.slow
 def test_frames_and_datasets_are_read_as_their_files_are(model):
     pandas, pairs = pytest.importorskip("pandas"), rows(TOPICS, 4, seed=6)
     frame = pandas.DataFrame(pairs, columns=["body", "kind"]).assign(id=range(16))
@@ -282,6 +288,7 @@ def test_frames_and_datasets_are_read_as_their_files_are(model):
     assert model.evaluate(datasets.DatasetDict(train=encoded))[0].accuracy == 1
 
 
+@pytest.mark.slow
 def test_images_in_memory_are_the_samples_of_their_files(made, zoo):
     paths = sorted(made.warm.glob("*/*"))
     kinds = [str, Image.open, Path.read_bytes, lambda path: np.array(Image.open(path))]
@@ -309,6 +316,7 @@ def test_a_masked_task_grows_and_is_tested_only_on_samples_that_are_new(rich, tm
     assert files.checksum(after) == files.checksum(mask)
 
 
+@pytest.mark.slow
 def test_a_mask_is_tried_only_where_the_base_fails_on_large_classes(model, monkeypatch):
     tried, draw = [], random.Random(0)
     monkeypatch.setattr(growing, "_masked", lambda job, *_: tried.append(job.task))

@@ -51,6 +51,7 @@ def test_ridge_stays_where_it_validates_better():
 
 
 @pytest.mark.parametrize("by", ["class", "rows"])
+@pytest.mark.slow
 def test_small_experiences_grow_into_what_a_large_one_gives(by, tmp_path):
     (x, y), (new, truth) = (clusters(n, 12, 16, 0.8) for n in (360, 600))
     steps = y // 2 if by == "class" else torch.arange(360) // 60
@@ -72,6 +73,7 @@ def test_small_experiences_grow_into_what_a_large_one_gives(by, tmp_path):
     assert accuracy(loaded, new, truth) > 0.8
 
 
+@pytest.mark.slow
 def test_a_task_keeps_its_mask_as_it_grows_and_changes_no_other(monkeypatch):
     keep_if_best = grafting._GraftGate.keep_if_best
 
