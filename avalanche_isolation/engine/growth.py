@@ -36,9 +36,8 @@ from avalanche_isolation.subnets.store.subnetwork import Subnetwork
 from avalanche_isolation.subnets.store.tasks import TaskStore
 
 _ROUTE_RANKS = 0, 64  # A route pools its classes, and keeps half as many axes.
-_LOSS_FADING = (
-    3  # A head gets surer as it grows, so older losses fade this much faster.
-)
+# A head gets surer as it grows, so older losses fade by this power.
+_LOSS_FADING = 3
 
 
 class Features(NamedTuple):
@@ -89,9 +88,7 @@ def frozen_base(network: nn.Module, x: Inputs) -> Predictor:
 
 def can_grow(store: TaskStore) -> bool:
     """Whether the network's output comes from one linear layer."""
-    head = store.layout.head
-    layer = store.skeleton.get_submodule(head.paths[0]) if head.direct else None
-    return type(layer) is nn.Linear and bool(head.axes)
+    return store.layout.head.linear_layer(store.skeleton) is not None
 
 
 @torch.no_grad()

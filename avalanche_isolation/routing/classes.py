@@ -44,7 +44,7 @@ _NETWORK_FEATURES_SIZE = 64  # Of a base or a module, where it only sets the axe
 # or samples than these gain it under half a point.
 _SMALL, _SMALL_SAMPLES = {"size": 0, "axes": 8}, 1024
 _HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
-_LEAST_OF_A_CLASS = 3
+_LEAST_OF_A_CLASS = 3  # The mean of fewer inputs would give them away.
 _USUAL_TEMPERATURE = 0.1  # Where no task has the classes or samples to measure one.
 _SOFTENING = 0.85  # The subnetworks read the same inputs, so their scores overlap.
 # Densities are sure of themselves by hundreds of nats where they are often wrong.
@@ -284,7 +284,6 @@ class ClassStatistics(Router):
 
     def fit(self, features: Sequence[Tensor], classes: Tensor | None, kind: Any) -> Any:
         if classes is not None and kind["source"] == "inputs":
-            # The mean of so few inputs would give them away.
             common = classes.bincount()[classes] >= _LEAST_OF_A_CLASS
             if common.any():
                 features, classes = (

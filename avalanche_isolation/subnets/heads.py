@@ -44,6 +44,11 @@ class Head:
         """Whether the tensor ``name`` is a part of the head."""
         return name in self.axes or any(name.startswith(f"{p}.") for p in self.paths)
 
+    def linear_layer(self, module: nn.Module) -> nn.Linear | None:
+        """The head in ``module``, if it is one linear layer that gives the output."""
+        layer = module.get_submodule(self.paths[0]) if self.direct else None
+        return layer if type(layer) is nn.Linear and self.axes else None
+
     def width_for(self, outputs: Sequence[int]) -> int:
         """The head's width in a task with these outputs."""
         return max(outputs) + 1 if self.axes else self.width

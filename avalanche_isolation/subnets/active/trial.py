@@ -147,11 +147,9 @@ class Trial:
     @property
     def head(self) -> nn.Linear | None:
         """The task's own head, if that is one linear layer with an output a sample."""
-        head, module = self._task.store.layout.head, self._task.module
-        layer = module.get_submodule(head.paths[0]) if head.direct else None
-        plain = type(layer) is nn.Linear and bool(head.axes)
-        plain = plain and not self.objective.per_token
-        return layer if plain else None  # type: ignore[return-value]
+        if self.objective.per_token:
+            return None
+        return self._task.store.layout.head.linear_layer(self._task.module)
 
     @property
     def head_parameters(self) -> list[nn.Parameter]:
