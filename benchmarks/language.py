@@ -27,15 +27,16 @@ ORDER = {
 
 
 def write_tables(data_root: Path, out: Path) -> None:
-    """Write each task as it is into ``plain``, and with its instruction first.
+    """Write each task three times: plain, after its instruction, and after its name.
 
-    That is the instruction's first line. Tables named ``valid`` are left out, since
-    they repeat the test rows, and so are the six rows whose answer is empty.
+    The instruction is its first line. Tables named ``valid`` are left out, since they
+    repeat the test rows, and so are the six rows whose answer is empty.
     """
     for name, number in ORDER.items():
         (task,) = (data_root / "superni").glob(f"task{number:03}_*")
         instruction = (task / "instruction.txt").read_text("utf-8").splitlines()[0]
-        for kind, start in ("plain", ""), ("instructed", f"{instruction.strip()} "):
+        starts = {"instructed": f"{instruction.strip()} ", "named": f"{name}: "}
+        for kind, start in ({"plain": ""} | starts).items():
             (folder := out / kind / name).mkdir(parents=True, exist_ok=True)
             for part in "train.jsonl", "test.jsonl":
                 with open(task / part, encoding="utf-8") as file:
