@@ -29,6 +29,12 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def cache_folder() -> Path:
+    """Where decoded images and features are kept between runs."""
+    root = os.environ.get("AVALANCHE_ISOLATION_CACHE") or "~/.cache/avalanche_isolation"
+    return user_path(root).absolute()
+
+
 def file_hash(path: Path, algorithm: str = "sha256") -> str:
     """Hash a file without holding it in memory."""
     contents = hashlib.new(algorithm)

@@ -11,7 +11,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
@@ -28,7 +27,7 @@ from rich.markup import escape
 from rich.progress import track
 
 from ..._errors import refusal
-from ..._files import atomic_path, file_hash, write_text
+from ..._files import atomic_path, cache_folder, file_hash, write_text
 from .images import IGNORED, Converted, Format, Masked, MaskError, to_pixels
 from .source import Split, digest
 
@@ -87,8 +86,7 @@ def decode(
     split: Split, title: str, form: Format, classes: Collection[str] | None = None
 ) -> Decoded:
     """Fetch a split from the cache, or decode it: only ``classes``, if given."""
-    root = os.environ.get("AVALANCHE_ISOLATION_CACHE") or "~/.cache/avalanche_isolation"
-    folder = Path(root).expanduser().absolute() / f"v{VERSION}"
+    folder = cache_folder() / f"v{VERSION}"
     key = digest(split.stamp, astuple(form), classes and sorted(classes))
     index_path = folder / f"{key}.json"
     if split.stamp:

@@ -16,7 +16,13 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from avalanche_isolation._errors import Problem, raise_any, refusal, suggest
+from avalanche_isolation._errors import (
+    Problem,
+    check_choice,
+    raise_any,
+    refusal,
+    suggest,
+)
 from avalanche_isolation._files import user_path
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
 from avalanche_isolation.experiments.protocol.catalog import (
@@ -28,7 +34,7 @@ from avalanche_isolation.experiments.protocol.catalog import (
 from avalanche_isolation.experiments.protocol.cells import Cell, Component, Settings
 from avalanche_isolation.experiments.running.fairness import treat_equally
 from avalanche_isolation.experiments.running.import_paths import parameters, resolve
-from avalanche_isolation.models import Backbone
+from avalanche_isolation.models import Backbone, CachedFeatures
 from avalanche_isolation.models.sequences.networks import language_model, tagger
 from avalanche_isolation.routing import ClassStatistics, InputStatistics
 from avalanche_isolation.subnets.objectives import as_objective
@@ -36,6 +42,7 @@ from avalanche_isolation.training import LinearDecayPlugin
 from avalanche_isolation.training.baselines import TaskHeads
 
 _EVAL_BATCH = 250  # Larger is hardly faster, and no score depends on it.
+_CACHED = (False, "head", "layers")  # The features that a pretrained model may keep.
 # Arguments that a protocol cannot give, by where they come from instead.
 _FROM_SETTINGS = {"data_root", "download", "seed", "name"}
 _PYTHON_ONLY = {"train_transform", "eval_transform"}
@@ -71,8 +78,9 @@ def open_backbone(model: Component, site: Site) -> Backbone | None:
     """Describe a study's model, if it is a published one or a folder."""
     if not (source := pretrained_source(model.name, site.folder)):
         return None
-    raise_any(_unknown(model.options, {"revision", "trust_remote_code"}))
+    raise_any(_unknown(model.options, {"revision", "trust_remote_code", "cached"}))
     options = {"trust_remote_code": site.trust_remote_code, **model.options}
+    raise_any(check_choice("cached", options.pop("cached", False), _CACHED))
     return Backbone.open(source, **options)
 
 
@@ -109,6 +117,11 @@ def build_benchmark(cell: Cell, site: Site) -> Any:
     return heterogeneous_benchmark(located, **options)
 
 
+def example_batch(benchmark: Any) -> Any:
+    """The inputs of two samples, without augmentation."""
+    return benchmark.train_stream[0].dataset.eval().direct.batch([0, 0])[0]
+
+
 def build_network(model: Component, benchmark: Any, site: Site) -> nn.Module:
     """Build a network for the stream's inputs and its widest label space."""
     classes = benchmark.n_classes
@@ -126,7 +139,11 @@ def build_network(model: Component, benchmark: Any, site: Site) -> nn.Module:
             return language_model(backbone).network
         if objective.per_token:
             return tagger(backbone, classes).network
-        return backbone.classifier(classes, shape.get("image_size"))
+        network = backbone.classifier(classes, shape.get("image_size"))
+        if not (cached := model.options.get("cached")):
+            return network
+        x = example_batch(benchmark)
+        return CachedFeatures(network, x, earlier_layers=cached == "layers")
     entry = MODELS.get(model.name, Entry(model.name))
     factory = resolve(entry.target, site.folder)
     known = parameters(factory)

@@ -40,7 +40,7 @@ def check_network(cell: Cell, benchmark: Any, site: building.Site) -> None:
     """Run the network on a batch, and refuse outputs that do not suit the objective."""
     name, objective = cell.model.name, benchmark.info.objective
     network = building.build_network(cell.model, benchmark, site)
-    x = benchmark.train_stream[0].dataset.eval().direct.batch([0, 0])[0]
+    x = building.example_batch(benchmark)
     output = batches.main_output(batches.call(network.eval(), x))
     per_pixel = as_objective(objective).per_pixel
     if per_pixel and output.dim() <= 2:

@@ -85,13 +85,15 @@ class _RandomRidge(Statistics):
     penalty: Tensor
 
     def __init__(self, width: int, classes: int, expansion: int):
-        super().__init__(expansion, classes)
+        super().__init__(size := expansion or width, classes)
         self.register_buffer("projection", torch.randn(width, expansion))
-        self.register_buffer("gram", torch.zeros(expansion, expansion))
+        self.register_buffer("gram", torch.zeros(size, size))
         self.register_buffer("penalty", torch.ones(()))
 
     def expanded(self, features: Tensor) -> Tensor:
-        return (features @ self.projection).relu()
+        return (
+            (features @ self.projection).relu() if self.projection.numel() else features
+        )
 
     def _count(self, features: Tensor, y: Tensor) -> None:
         super().add(features, y)
@@ -129,11 +131,11 @@ class RanPAC(OnFrozenFeatures, stored_name="RanPAC"):
     paper trains adapters.
 
     :param expansion: The number of random ReLU features. The model stores a square
-        matrix of that size.
+        matrix of that size. With 0, the regression is on the network's own features.
     """
 
     def __init__(self, *, expansion: int = 10_000, adapt: bool = True, **options: Any):
-        raise_any(check_count("expansion", expansion))
+        raise_any(check_count("expansion", expansion, 0))
         self.expansion = expansion
         super().__init__(adapt=adapt, **options)
 

@@ -35,7 +35,8 @@ def test_ranpac_separates_what_no_linear_classifier_can():
     )
     ranpac = partial(RanPAC, expansion=64, adapt=False)
     assert (said(ranpac, x, nn.Linear(2, 2), benchmark) == y).float().mean() > 0.9
-    assert (said(StreamingLDA, x, nn.Linear(2, 2), benchmark) == y).float().mean() < 0.7
+    for linear in StreamingLDA, partial(RanPAC, expansion=0, adapt=False):
+        assert (said(linear, x, nn.Linear(2, 2), benchmark) == y).float().mean() < 0.7
 
 
 def test_ranpac_adapts_to_the_first_experience_alone_and_resumes(tmp_path):
