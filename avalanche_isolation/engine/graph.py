@@ -28,7 +28,7 @@ class RoutedGraph(nn.Module):
         super().__init__()
         store, reader, blend = predictor.store, None, None
         device = next(iter({**store.initial, **store.ledger.values}.values())).device
-        if routed or len(among) > 1:
+        if routed or predictor.reads(among):
             reader, blend = predictor.reader(among, device)
         self.router: Any = reader and clone(reader).to(device)
         self.blend: Any = blend and clone(blend)
@@ -70,7 +70,7 @@ class RoutedGraph(nn.Module):
         joined = joined.movedim(-1, 0).contiguous()
         if (blend := self.blend) is not None:
             rivals = blend.rivals(scores)
-            blended = blend.by_class(blend.pairs(rivals, evidence, outputs))
+            blended = blend.by_class(rivals, blend.pairs(rivals, evidence, outputs))
             blended = self._padded(blended, blend.union[-1] + 1).type_as(joined)
             joined = torch.where(blend.in_doubt(rivals)[:, None], blended, joined)
         return joined, scores, features

@@ -179,7 +179,8 @@ class Engine:
             # In training, the rows of finished tasks are replayed and give no gradient.
             replayed = training and active is not None
             with torch.set_grad_enabled(torch.is_grad_enabled() and not replayed):
-                answers += [_within(a, rows) for a in predictor.answers(part, among)]
+                found = predictor.answers(part, among, told=own_labels != [None])
+                answers += [_within(answer, rows) for answer in found]
         return answers
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from avalanche_isolation._errors import refusal
 from avalanche_isolation.routing.base import (
@@ -31,10 +32,9 @@ from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: ``predict`` runs the network on so many samples at once, which bounds its memory.
 BATCH = 32
-_BLENDED = -1  # In place of a subnetwork, for a sample that several answer together.
 
-#: Gives a subnetwork's output for some rows of a batch, or for all of them.
-Run = Callable[[Any, Tensor | None], Any]
+#: Gives a subnetwork's output for a batch.
+Run = Callable[[Any, Inputs], Any]
 
 
 class Answer(NamedTuple):
@@ -151,6 +151,14 @@ class Predictor:
             return every[-1:]
         return every if label is None else self.store.labels.get(label, [])
 
+    def reads(self, among: Sequence[int]) -> bool:
+        """Whether the router has a part in the answers of these subnetworks."""
+        if len(among) != 1 or self.router is None or not self.routes:
+            return len(among) > 1
+        route = self.store.subnetworks[among[0]].route
+        classifies = route is not None and self.objective.exclusive_classes
+        return classifies and self.router.joins(route["kind"])  # type: ignore[index]
+
     def run(self, index: int | None, x: Inputs) -> Any:
         """The whole output of a subnetwork, or of an untrained head for ``None``."""
         return self._copies.run(index, x)
@@ -175,9 +183,10 @@ class Predictor:
         with torch.inference_mode(False), full_precision(torch.device("cpu")):
             reader, blend = self.router.reader(routes, Network(self.store)), None
             reader.to(working_device(device, reader.features))
-            if reader.classes is not None and len(set(labels)) < len(labels):
+            if reader.classes and (reader.joins or len(set(labels)) < len(labels)):
                 classes = [subnetwork.classes for subnetwork in subnetworks]
-                blend = Blend(classes, reader.classes, labels).to(device)
+                trust = [r.get("trust", 1.0) for r in routes] if reader.joins else None
+                blend = Blend(classes, reader.classes, labels, trust).to(device)
         self._readers[key] = reader, blend
         return reader, blend
 
@@ -203,39 +212,71 @@ class Predictor:
             return reader.familiarity(features).to(batches.main_input(x).device)
 
     def answers(
-        self,
-        x: Inputs,
-        among: Sequence[int],
-        reading: Reading | None = None,
-        run: Run | None = None,
+        self, x: Inputs, among: Sequence[int], told: bool = False
     ) -> list[Answer]:
         """Answer a batch with the subnetworks ``among``, or else an untrained head.
 
-        :param reading: The router's reading of ``x``, if that is known already.
-        :param run: What runs a subnetwork, in place of :meth:`run`.
+        :param told: A task label has named them, so a single one answers by itself.
         """
-        run = run or (lambda index, rows: self.run(index, batches.select(x, rows)))
+        reading = head_input = None
+        if (len(among) > 1 if told else self.reads(among)) and batches.count(x):
+            reader, _ = self.reader_for(x, among)
+            if reader.reads_head and not torch.is_grad_enabled():
+                features, head_input = reader.encode_all([x])
+                with full_precision(head_input.device):
+                    reading = reader.score(features)
+            else:
+                reading = reader.read(x)
+        return self._answers(x, among, reading, head_input, self.run)
+
+    def _answers(
+        self,
+        x: Inputs,
+        among: Sequence[int],
+        reading: Reading | None,
+        head_input: Tensor | None,
+        run: Run,
+    ) -> list[Answer]:
+        """Run each subnetwork once, on all the samples that need it.
+
+        :param head_input: What the base's head got in the router's pass. With that, a
+            subnetwork that is only a head costs no pass of its own.
+        """
 
         def answer(index: int | None, rows: Tensor | None) -> Answer:
             classes = None if index is None else answered_classes(self.store, index)
-            return Answer(rows, run(index, rows), classes, subnetwork=index)
+            if head_input is not None and (head := self._head(index)) is not None:
+                output = head(batches.select(head_input, rows))
+            else:
+                output = run(index, batches.select(x, rows))
+            return Answer(rows, output, classes, subnetwork=index)
 
-        if len(among) < 2 or not batches.count(x):
+        if reading is None or not self.reads(among):
             return [answer(among[0] if among else None, None)]
-        reader, blend = self.reader_for(x, among)
-        scores, evidence = reading or reader.read(x)
-        places, blended = scores.argmax(1), []
-        if blend is not None and evidence is not None:
-            scores = blend.rivals(scores)
-            if len(rows := blend.in_doubt(scores).nonzero()[:, 0]):
-                output = _blend(blend, scores[rows], evidence[rows], among, rows, run)
-                blended = [Answer(rows, output, blend.union)]
-                places = places.index_fill(0, rows, _BLENDED)
-        return [
-            answer(among[place], (places == place).nonzero()[:, 0])
-            for place in places.unique().tolist()
-            if place != _BLENDED
-        ] + blended
+        (scores, evidence), blend = reading, self.reader_for(x, among)[1]
+        needed = F.one_hot(scores.argmax(1), len(among)).bool()
+        doubt = torch.zeros_like(needed[:, 0])
+        if blend is not None:
+            doubt = blend.in_doubt(scores := blend.rivals(scores))
+            needed |= blend.shortlist(scores) & doubt[:, None]
+        answers, logits = [], list[Tensor | None]([None] * len(among))
+        for place in needed.any(0).nonzero()[:, 0].tolist():
+            own = answer(among[place], rows := needed[:, place].nonzero()[:, 0])
+            if len(alone := (~doubt[rows]).nonzero()[:, 0]) == len(rows):
+                answers.append(own)
+                continue
+            if len(alone):
+                output = batches.select_outputs(own.output, alone)
+                answers.append(own._replace(rows=rows[alone], output=output))
+            main = batches.main_output(own.output)
+            zeros = main.new_zeros(len(scores), main.shape[1])
+            logits[place] = zeros.index_copy(0, rows, main)[doubt]
+        if blend is not None and evidence is not None and doubt.any():
+            pairs = blend.pairs(scores[doubt], evidence[doubt], logits)
+            output = blend.by_class(scores[doubt], pairs).to(main.dtype)
+            output = pad_outputs(output, self.store.layout.head.width_for(blend.union))
+            answers.append(Answer(doubt.nonzero()[:, 0], output, blend.union))
+        return answers
 
     def joined(self, answers: Sequence[Answer]) -> Tensor:
         """The main outputs of ``answers``, in the order of their batch."""
@@ -251,52 +292,27 @@ class Predictor:
         familiarity: bool = False,
         unknown_rate: float | None = None,
     ) -> Predictions:
-        """Classify a batch of any size, with one reading for all that is reported.
-
-        A subnetwork that is only a head takes its input from the router's pass through
-        the base, so it costs no pass of its own.
-        """
+        """Classify a batch of any size, with one reading for all that is reported."""
         device, among = choice.owners.device, choice.among
         x = batches.move(x, device)
         features = reading = usual = head_input = None
-        if familiarity or len(among) > 1:
+        if familiarity or self.reads(among):
             reader, _ = self.reader_for(x, among)
             features, head_input = reader.encode_all(batches.chunks(x, BATCH))
             reading = batches.move(reader.score(features), device)
             usual = reader.familiarity(features, unknown_rate) if familiarity else None
 
-        def run(index: int, rows: Tensor | None) -> Tensor:
-            if head_input is not None and (head := self._head(index)) is not None:
-                return head(batches.select(head_input, rows))
-            parts = batches.chunks(batches.select(x, rows), BATCH)
+        def run(index: int, some: Inputs) -> Tensor:
+            parts = batches.chunks(some, BATCH)
             return torch.cat([batches.main_output(self.run(index, p)) for p in parts])
 
-        output = self.joined(self.answers(x, among, reading, run))
+        output = self.joined(self._answers(x, among, reading, head_input, run))
         tasks, outputs, probabilities, _ = choice(output, reading and reading.tasks)
         usual = None if usual is None else choice.familiarity(usual.to(device), tasks)
         found = Predictions(tasks, outputs, probabilities, usual, features)
         return batches.map_tensors(Tensor.cpu, found)
 
-    def _head(self, index: int) -> nn.Module | None:
+    def _head(self, index: Any) -> nn.Module | None:
         if index not in self._heads:
             self._heads[index] = head_alone(self.store, index)
         return self._heads[index]
-
-
-def _blend(
-    blend: Blend,
-    scores: Tensor,
-    evidence: Tensor,
-    among: Sequence[int],
-    rows: Tensor,
-    run: Run,
-) -> Tensor:
-    """Run the shortlist of each of ``rows``, and join its answers."""
-    listed, dtype = blend.shortlist(scores), scores.dtype
-    logits: list[Tensor | None] = [None] * len(among)
-    for place in listed.any(0).nonzero()[:, 0].tolist():
-        taken = listed[:, place].nonzero()[:, 0]
-        own = batches.main_output(run(among[place], rows[taken]))
-        zeros, dtype = own.new_zeros(len(listed), own.shape[1]), own.dtype
-        logits[place] = zeros.index_copy(0, taken, own)
-    return blend.by_class(blend.pairs(scores, evidence, logits)).to(dtype)

@@ -21,6 +21,7 @@ from avalanche_isolation.routing.base import (
     usable_rows,
     working_device,
 )
+from avalanche_isolation.routing.blending import trust_in
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.setup import Batch, Batches, TrainingSetup
 from avalanche_isolation.subnets.active.task import ActiveTask
@@ -132,6 +133,21 @@ def fit_new_route(
         cheaper, _ = fit_route(router, store, data(), objective, kind, classes)
         route = {**route, "cheaper": cheaper}
     return route, samples
+
+
+def with_trust(
+    router: Router, store: TaskStore, score: Callable[[int], float]
+) -> TaskStore:
+    """The store in which the newest route knows how far to trust its subnetwork.
+
+    :param score: Gives a subnetwork's accuracy on the newest one's samples.
+    """
+    own = store.subnetworks[index := max(store.subnetworks)]
+    route = own.route
+    if not (route and router.joins(route["kind"]) and "error" in route["blocks"]):
+        return store
+    trust = trust_in(1 - score(index), route["blocks"]["error"])
+    return store.with_subnetwork(index, replace(own, route={**route, "trust": trust}))
 
 
 def choose_first_route(

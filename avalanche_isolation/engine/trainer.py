@@ -288,6 +288,10 @@ class TaskTrainer:
             # There are none after a restore.
             checked = list(routes.enough(plain(), self.setup.objective.checked_samples))
             score = self._check(store, checked) if checked else None
+            if score and router is not None:
+                store = routes.with_trust(
+                    router, store, lambda index: self.ranks.agreed(score(index))
+                )
             if score and router is not None and fitted_to is not None:
                 routes.warn_if_confused(router, store, fitted_to, score)
         self.engine.commit(store)

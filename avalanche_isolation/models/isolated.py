@@ -147,9 +147,9 @@ class IsolatedModel(MultiTaskModule):
         """Run each sample through its subnetwork, and return the outputs as one tensor.
 
         If a sample's task label belongs to one subnetwork, that one answers. If the
-        label is missing, or several subnetworks share it, the router chooses. Where the
-        router cannot decide between subnetworks of one label, they answer together, and
-        the output is log probabilities over all their classes.
+        label is missing, or several subnetworks share it, the router chooses. It may
+        also add its own scores of the classes, and the output is then log probabilities
+        over all the classes of one label.
 
         Logits are indexed by class id, and a class that a subnetwork lacks gets
         -10,000. In a batch that mixes tasks, narrower outputs are padded with -10,000,
@@ -333,7 +333,7 @@ class IsolatedModel(MultiTaskModule):
                 reason = "one graph cannot route and generate"
                 raise refusal("export", reason, f"name one of the tasks {among}")
             plain = not (calling.inputs or calling.arguments) and calling.output is None
-            if len(among) > 1 or not plain:
+            if predictor.reads(among) or not plain:
                 return RoutedGraph(predictor, among).traced()
             task = among[0]
         task = operator.index(task)

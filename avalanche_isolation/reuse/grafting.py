@@ -17,10 +17,7 @@ from avalanche_isolation.reuse.closed_form import HeadFit, fit_class_head, fit_h
 from avalanche_isolation.subnets.active.gates import Gate, Step
 from avalanche_isolation.subnets.active.layers import Layer, straight_through
 from avalanche_isolation.subnets.active.pruning import kth_largest
-from avalanche_isolation.subnets.active.trial import (
-    TargetModules,
-    Trial,
-)
+from avalanche_isolation.subnets.active.trial import FEW_STEPS, TargetModules, Trial
 from avalanche_isolation.subnets.weights import Mask, TaskWeights
 
 _FIT_SAMPLES = 16_384  # The closed form reads no more, which bounds its memory.
@@ -281,9 +278,13 @@ class Grafting(ReuseAll, stored_name="Grafting"):
         reachable = _MOST_GROWTH * _FULL_MASK_AT * trial.steps * trial.epochs
         return self.budget * min(need, reachable, 1)
 
-    def _patience(self, error: float) -> int | None:
-        """The epochs without a better validation loss after which training ends."""
-        return 1 if error <= _EASY else 2
+    def _patience(self, trial: Trial, error: float) -> int | None:
+        """The epochs without a better validation loss after which training ends.
+
+        A deep network's loss rises for the mask's first steps, so one short epoch
+        proves nothing.
+        """
+        return 1 if error <= _EASY and trial.steps >= FEW_STEPS else 2
 
     def gate(self, trial: Trial) -> Gate | None:
         if not trial.classes and not self.budget:
@@ -310,7 +311,7 @@ class Grafting(ReuseAll, stored_name="Grafting"):
                 self._by_statistics = None
             fit = self._fit(trial, *rest, held)
         error = fit.error if fit else 1.0
-        share, patience = self._share(trial, error), self._patience(error)
+        share, patience = self._share(trial, error), self._patience(trial, error)
         gate = _GraftGate(trial, fit, share, patience, self.target_modules)
         if fit and trial.head is not None:
             output = trial.head(held[0]).detach()

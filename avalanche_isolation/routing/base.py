@@ -19,6 +19,7 @@ from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: What a task stores: the ``kind`` of its inputs, and the router's fit as ``blocks``.
 #: Until a second task has chosen between them, the first also has a ``cheaper`` one.
+#: One that joins its subnetwork's answers has the ``trust`` that it puts in them.
 Route = Mapping[str, Any]
 
 _FIT_SAMPLES = 6000  # It bounds the time and memory that a route takes to fit.
@@ -92,6 +93,13 @@ class Router:
         """Whether :meth:`features` of this kind can take the batch ``x``."""
         return True
 
+    def joins(self, kind: Any) -> bool:
+        """Whether its class scores are added to every answer that has no task label.
+
+        :meta private:
+        """
+        return False
+
     def cheaper(self, kind: Any, network: Network) -> Any:
         """A kind whose routes are smaller and faster, or ``None``.
 
@@ -160,11 +168,12 @@ class Reader(nn.Module):
     """Scores a batch of inputs under some routes.
 
     :ivar classes: The class ids of each route, if its readings have classes.
+    :ivar joins: Whether no subnetwork answers without its scores of the classes.
     :ivar reads_head: Whether its features come with the input of the base's head.
     """
 
     classes: list[list[int]] | None = None
-    reads_head = False
+    joins = reads_head = False
 
     def __init__(self, features: nn.Module, scorer: nn.Module):
         super().__init__()

@@ -1,8 +1,8 @@
 """Adding the router's score for each class to the subnetworks' own answers.
 
 A subnetwork has seen only its own classes, and the router's statistics are coarse.
-Where the router is in doubt, a few likely subnetworks run, and each class gets both
-scores.
+So the likeliest subnetworks run, and each class gets both scores. A subnetwork on a
+pretrained base needs no such help, and gets it only where the router is in doubt.
 """
 
 from __future__ import annotations
@@ -19,8 +19,20 @@ from avalanche_isolation.subnets.heads import ABSENT
 #: A subnetwork answers alone if its log score leads by this: odds of 1,000 to 1.
 SURE = 7.0
 
-# At most three subnetworks run, and none that trails by odds of over 20 to 1.
-_SHORTLIST, _LARGEST_LAG = 3, 3.0
+# A second subnetwork runs if its log score trails by no more than this. On validation
+# images, a longer list doubles the time and gains about 0.2 points.
+_SHORTLIST, _LARGEST_LAG = 2, 0.5
+_LEAST_ERROR = 0.01  # A few hundred samples cannot show a smaller one.
+_LEAST_PROBABILITY = 1e-30  # Keeps a logarithm and its gradient finite.
+
+
+def trust_in(error: float, routers_error: float) -> float:
+    """The weight of a subnetwork's answer. A poor one would spoil a good router's.
+
+    :param error: On its own training samples, so only a clear deficit lowers it.
+    :param routers_error: On samples that it has not seen.
+    """
+    return min((routers_error + _LEAST_ERROR) / (error + _LEAST_ERROR), 1.0) ** 2
 
 
 class Blend(nn.Module):
@@ -29,6 +41,8 @@ class Blend(nn.Module):
     :param classes: The class ids of each subnetwork.
     :param known: Those of which its route has statistics.
     :param labels: Its task label. Only subnetworks of one label share their class ids.
+    :param trust: The weight of each one's answer, from :func:`trust_in`. With it, none
+        answers alone, however sure the router is.
     """
 
     same_label: Tensor
@@ -42,8 +56,10 @@ class Blend(nn.Module):
         classes: Sequence[Sequence[int]],
         known: Sequence[Sequence[int]],
         labels: Sequence[int],
+        trust: Sequence[float] | None = None,
     ):
         super().__init__()
+        self.always, self.trust = bool(trust), list(trust or [1.0] * len(classes))
         self.classes = [list(own) for own in classes]
         self.sizes = [len(own) for own in classes]
         self.union = tuple(sorted({c for own in classes for c in own}))
@@ -60,7 +76,10 @@ class Blend(nn.Module):
         ids = torch.tensor(labels)
         self.register_buffer("same_label", ids[:, None] == ids)
         self.register_buffer("ids", torch.tensor([c for own in classes for c in own]))
-        self.register_buffer("lacking", torch.bincount(self.ids) == 0)
+        has = torch.zeros(len(classes), self.union[-1] + 1)
+        for place, own in enumerate(self.classes):
+            has[place, own] = 1
+        self.register_buffer("lacking", self.same_label.float() @ has == 0)
 
     def rivals(self, scores: Tensor) -> Tensor:
         """``scores``, without the subnetworks that lack the best one's label."""
@@ -69,7 +88,8 @@ class Blend(nn.Module):
 
     def in_doubt(self, scores: Tensor) -> Tensor:
         """The samples for which no subnetwork answers alone."""
-        return (scores > scores.amax(1, keepdim=True) - SURE).sum(1) > 1
+        near = (scores > scores.amax(1, keepdim=True) - SURE).sum(1)
+        return near > (0 if self.always else 1)
 
     def shortlist(self, scores: Tensor) -> Tensor:
         """Which subnetworks run on each sample."""
@@ -92,14 +112,16 @@ class Blend(nn.Module):
             within = parts[place].log_softmax(1)  # It stands in where nothing ran.
             if output is not None:
                 own = output[:, self.classes[place]].float().log_softmax(1)
+                own = self.trust[place] * own + (1 - self.trust[place]) * within
                 within = torch.where(listed[:, place, None], own, within)
             out = scores[:, place, None] == -math.inf
             pairs.append((parts[place] + within).masked_fill(out, -math.inf))
         return pairs
 
-    def by_class(self, pairs: Sequence[Tensor]) -> Tensor:
+    def by_class(self, scores: Tensor, pairs: Sequence[Tensor]) -> Tensor:
         """Log probabilities by class id. Subnetworks that share a class add theirs."""
         probabilities = torch.cat(list(pairs), 1).softmax(1)
         zeros = (0 * probabilities[:, :1]).repeat(1, self.union[-1] + 1)
         total = zeros.scatter_add(1, self.ids.expand_as(probabilities), probabilities)
-        return (total + 1e-12).log().masked_fill(self.lacking, ABSENT)
+        lacking = self.lacking.index_select(0, scores.argmax(1))
+        return (total + _LEAST_PROBABILITY).log().masked_fill(lacking, ABSENT)

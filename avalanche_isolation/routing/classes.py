@@ -36,13 +36,16 @@ from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.modules import clone
 
 _LARGEST_SIZE = 1024  # A route of this size already takes 10 MB.
-# By default the features grow with the network's width, the root of its weights: by 16
-# filters for each 50 of it, up to 256. So a small network gets a cheap router.
+# By default the size grows with the network's width, the root of its weights: by 16 for
+# each 50 of it, up to 256. So a small network gets a cheap router.
 _SIZE_STEP, _WIDTH_A_STEP, _LARGEST_USUAL_SIZE = 16, 50, 256
+_MOST_USUAL_FILTERS = (
+    64  # On validation images, more axes gain and more filters do not.
+)
 _NETWORK_FEATURES_SIZE = 64  # Of a base or a module, where it only sets the axes.
 # The small router has no class features but the screen's. On validation data, more axes
 # or samples than these gain it under half a point.
-_SMALL, _SMALL_SAMPLES = {"size": 0, "axes": 8}, 1024
+_SMALL, _SMALL_SAMPLES = {"size": 0, "axes": 8, "joins": False}, 1024
 _HELD_OUT = 5  # One sample in so many sets the temperature and the unknown threshold.
 _LEAST_OF_A_CLASS = 3  # The mean of fewer inputs would give them away.
 _USUAL_TEMPERATURE = 0.1  # Where no task has the classes or samples to measure one.
@@ -65,24 +68,26 @@ class _UsersFeatures(nn.Module):
 class _Blocks(nn.Module):
     """The class features, and then those of the screen if there is one.
 
-    :param classes: ``None`` takes the screen's, side by side.
+    :param both: The class features end in the screen's, which know an image's colours.
     """
 
-    def __init__(self, classes: nn.Module | None, screen: nn.Module | None):
+    def __init__(self, classes: nn.Module | None, screen: nn.Module | None, both: bool):
         super().__init__()
-        self.classes, self.screen = classes, screen
+        self.classes, self.screen, self.both = classes, screen, both
         self.is_network = getattr(classes, "is_network", False)
 
     def forward(self, x: Inputs) -> list[Tensor]:
         blocks = [] if self.screen is None else self.screen(x)
-        own = torch.cat(blocks, 1) if self.classes is None else self.classes(x)
-        return [own, *blocks]
+        own = [] if self.classes is None else [self.classes(x)]
+        return [torch.cat([*own, *(blocks if self.both else ())], 1), *blocks]
 
 
 class _ClassReader(Reader):
     features: _Blocks
 
-    def __init__(self, features: nn.Module, fits: Sequence[Mapping[str, Any]]):
+    def __init__(
+        self, features: nn.Module, fits: Sequence[Mapping[str, Any]], joins: bool
+    ):
         # Routes that read only the head's input are compared with others on that.
         self.widths = [len(fit["gaussians"]["centre"]) for fit in fits]
         self.fits = [
@@ -96,7 +101,7 @@ class _ClassReader(Reader):
         self.screen = InputStatistics().scorer(screens) if all(screens) else None
         self.sizes = [len(fit["classes"]) for fit in self.fits]
         if all(fit["has_classes"] for fit in fits):
-            self.classes = [fit["classes"] for fit in self.fits]
+            self.classes, self.joins = [fit["classes"] for fit in self.fits], joins
         own = self.features.classes
         self.reads_head = isinstance(own, BaseFeatures) and own.taps[-1]["input"]
         self.stored = fits
@@ -120,8 +125,10 @@ class _ClassReader(Reader):
         split, parts = finite_scores(scores).split(self.sizes, 1), []
         for place, size in enumerate(self.sizes):
             part = split[place]
-            if screen is not None:
-                part = screen[:, place, None] + part.masked_fill(sure, -math.log(size))
+            if screen is not None:  # Where it is sure, it alone chooses the task.
+                within = torch.full_like(part, -math.log(size))
+                within = part.clamp(min=-1e30).log_softmax(1) if self.joins else within
+                part = screen[:, place, None] + torch.where(sure, within, part)
             parts.append(part)
         tasks = torch.stack([part.logsumexp(1) for part in parts], 1)
         return Reading(tasks, None if self.classes is None else torch.cat(parts, 1))
@@ -131,16 +138,15 @@ class _ClassReader(Reader):
         return self._joined(self.scorer(features[0][:, -min(self.widths) :]), *screened)
 
     def _read(self, x: Inputs) -> Reading:
-        classes = self.features.classes
-        if self.screen is None or self.features.screen is None or classes is None:
+        blocks = self.features
+        if self.joins or None in (self.screen, blocks.screen, blocks.classes):
             return super()._read(x)
         # Only samples that the cheap screen leaves in doubt pay for class features.
-        screen, sure = self._screened(features_of(self.features.screen, x))
+        screen, sure = self._screened(features_of(blocks.screen, x))  # type: ignore[arg-type]
         scores = screen.new_zeros(len(screen), sum(self.sizes))
         if len(rows := (~sure[:, 0]).nonzero()[:, 0]):
             part = batches.select(x, rows.to(batches.main_input(x).device))
-            (features,) = features_of(lambda x: [classes(x)], part)
-            scores[rows] = self.scorer(features)
+            scores[rows] = self.scorer(features_of(blocks, part)[0])
         return self._joined(scores, screen, sure)
 
     def familiarity(
@@ -182,13 +188,13 @@ class ClassStatistics(Router):
         module gets a batch and returns a row
         for each sample; it is copied and never trained.
     :param size: The number of filters for images. By default it grows with the network,
-        from 16 to 256.
-    :param axes: How many principal axes of its covariance a task stores. The default is
-        half of ``size``. Each axis costs a byte for each feature.
+        from 16 to 64.
+    :param axes: How many principal axes of its covariance a task stores: by default
+        half of ``size``, or else from 8 to 128. Each costs a byte for each feature.
     :param mirror: Average the features of each image and its mirror image. This suits
         photos, and not digits or letters. It doubles the time that the features take.
-    :param screen: With features of the inputs, let :class:`InputStatistics` decide the
-        samples that it is sure of. That saves time, and costs up to 100 kB a task.
+    :param screen: With features of the inputs, let :class:`InputStatistics` choose the
+        task of the samples that it is sure of. That costs up to 100 kB a task.
     :param shrink: Let a network that is trained on images change to a far smaller
         router, if its first two tasks have different labels and look unlike each other.
         A router with ``size``, ``axes`` or ``mirror`` never does.
@@ -240,10 +246,11 @@ class ClassStatistics(Router):
         if self.mirror and not (image and source == "inputs"):
             reason = "mirror=True needs images, and the fixed features of the inputs"
             raise refusal("router", reason, 'leave it out, or give features="inputs"')
-        return {
+        capped = image and source == "inputs" and not self.size
+        return ({"joins": True} if source == "inputs" else {}) | {
             "inputs": kind.to_dict(),
             "source": source,
-            "size": size,
+            "size": min(size, _MOST_USUAL_FILTERS) if capped else size,
             "axes": self.axes or size // 2,
             "mirror": self.mirror,
             "side": min(batches.main_input(x).shape[2:]) if image else 0,
@@ -254,6 +261,9 @@ class ClassStatistics(Router):
     def accepts(self, kind: Any, x: Inputs) -> bool:
         inputs = InputKind.from_dict(kind["inputs"])
         return kind["source"] != "inputs" or inputs.accepts(x)
+
+    def joins(self, kind: Any) -> bool:
+        return kind.get("joins", False)
 
     def cheaper(self, kind: Any, network: Network) -> Any:
         # Tasks on a frozen base can be merged, so none may choose for the others.
@@ -275,7 +285,8 @@ class ClassStatistics(Router):
                 mirror = kind.get("mirror", False)
                 classes = ClassFeatures(inputs, kind["size"], kind["side"], mirror)
             screen = SummaryFeatures(inputs, kind["side"]) if kind["screen"] else None
-        return _Blocks(classes, screen)
+        both = classes is None or (self.joins(kind) and inputs.name == "image")
+        return _Blocks(classes, screen, both)
 
     def quick_features(self, kind: Any, network: Network) -> nn.Module:
         """The cheapest of :meth:`features`, in which a change of task still shows."""
@@ -300,13 +311,18 @@ class ClassStatistics(Router):
         # A class that only held-out samples have would make them all look unknown.
         known = torch.isin(ids[held], torch.tensor(partial["classes"]))
         usual = own[held][known] if known.any() else own[held]
-        return {
+        fit: dict[str, Any] = {
             "gaussians": gaussians.fit_gaussians(Moments.of(own, ids), rank),
             "has_classes": classes is not None,
             "temperature": gaussians.temperature_of(partial, own[held], ids[held]),
             "familiar": gaussians.familiarity_scale(partial, usual),
             "screen": fit_densities(features[1:], classes, small=not kind["size"]),
         }
+        if self.joins(kind) and classes is not None:
+            said = gaussians.Discriminant([partial])(own[held]).argmax(1)
+            wrong = torch.tensor(partial["classes"])[said] != ids[held]
+            fit["error"] = float(wrong.float().mean())
+        return fit
 
     @staticmethod
     def reads_head(kind: Any) -> bool:
@@ -347,4 +363,5 @@ class ClassStatistics(Router):
     def reader(self, routes: Sequence[Route], network: Network) -> Reader:
         kind = max((route["kind"] for route in routes), key=lambda k: len(k["taps"]))
         features = self.features(kind, network)
-        return _ClassReader(features, [route["blocks"] for route in routes])
+        fits = [route["blocks"] for route in routes]
+        return _ClassReader(features, fits, self.joins(kind))

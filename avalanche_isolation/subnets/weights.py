@@ -65,14 +65,17 @@ def pack_zeros(mask: Tensor) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def unpack_zeros(data: Tensor, like: Tensor) -> Tensor:
-    """Undo :func:`pack_zeros`, with the shape, type and device of ``like``."""
+def _write_zeros(data: Tensor, target: Tensor) -> Tensor:
     codes = np.frombuffer(zlib.decompress(data.numpy().data), np.uint8)
     ends = codes != _SKIP
-    places = np.cumsum(codes.astype(np.int64) + ends)[ends] - 1
-    mask = like.new_ones(like.numel())
-    mask.index_fill_(0, torch.from_numpy(places).to(like.device), 0)
-    return mask.view(like.shape)
+    places = torch.from_numpy(np.cumsum(codes.astype(np.int64) + ends)[ends] - 1)
+    target.view(-1).index_fill_(0, places.to(target.device), 0)
+    return target
+
+
+def unpack_zeros(data: Tensor, like: Tensor) -> Tensor:
+    """Undo :func:`pack_zeros`, with the shape, type and device of ``like``."""
+    return _write_zeros(data, like.new_ones(like.shape))
 
 
 class TaskWeights:
@@ -220,6 +223,12 @@ class Change:
     def unpack(self, shared: Tensor) -> TaskWeights:
         """The task weights, ready to be composed with ``shared``."""
         return self.kind.unpack(self.stored, shared)
+
+    def applied(self, shared: Tensor, out: Tensor | None = None) -> Tensor:
+        """The task's tensor. A mask takes one pass if there is memory in ``out``."""
+        if self.kind is Mask and out is not None and out.is_contiguous():
+            return _write_zeros(self.stored["zeros"], out.copy_(shared))
+        return compose(shared, [self.unpack(shared)])
 
 
 def compose(shared: Tensor, changes: Iterable[TaskWeights]) -> Tensor:

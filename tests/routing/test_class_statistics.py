@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from avalanche.evaluation.metrics import accuracy_metrics
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
@@ -83,12 +84,16 @@ def test_a_blend_is_the_same_alone_in_a_file_and_in_an_export(tmp_path):
 
 def test_a_subnetwork_can_overturn_the_routers_choice():
     blend = Blend([(0, 1), (2, 3)], [(0, 1), (2, 3)], [0, 0])
-    evidence = torch.tensor([[1.0, -9, 0, -9]])
+    evidence = torch.tensor([[0.4, -9, 0, -9]])
     scores = evidence.view(1, 2, 2).logsumexp(2)
     agrees, objects = torch.tensor([[5.0, 0]]), torch.tensor([[0.0, 5]])
     second = torch.tensor([[0.0, 0, 5, 0]])
     said = [
-        int(blend.by_class(blend.pairs(scores, evidence, [first, second])).argmax())
+        int(
+            blend.by_class(
+                scores, blend.pairs(scores, evidence, [first, second])
+            ).argmax()
+        )
         for first in (agrees, objects)
     ]
     assert said == [0, 2]
@@ -96,7 +101,22 @@ def test_a_subnetwork_can_overturn_the_routers_choice():
 
 def test_no_more_than_a_shortlist_runs():
     blend = Blend([(i,) for i in range(50)], [(i,) for i in range(50)], [0] * 50)
-    assert blend.shortlist(-0.01 * torch.arange(50.0)[None]).sum() == 3
+    assert blend.shortlist(-0.01 * torch.arange(50.0)[None]).sum() == 2
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_subnetwork_that_is_alone_or_sure_still_gets_the_routers_help(others):
+    (x, y), (test, truth) = overlapping(900, 0), overlapping(1500, 1)
+    tasks = [(x, y), (x + 50, y)][: 1 + others]
+    benchmark = h.benchmark_of(tasks, tasks, range(len(tasks)))
+    model = h.trained(benchmark, h.mlp(24, 8), GRAPAPlus, train_epochs=2).model.eval()
+    reader, _ = model.predictor.reader([0], torch.device("cpu"))
+    outputs = model(test), model(test, 0), reader.read(test).classes
+    joined, alone, router = ((o.argmax(1) == truth).float().mean() for o in outputs)
+    assert joined > alone + 0.05
+    assert joined > router - 0.01
+    assert torch.equal(model(test, 0), model.export(0)(test))
+    torch.testing.assert_close(model.export()(test), model(test), atol=1e-3, rtol=1e-3)
 
 
 def test_forgetting_removes_a_tasks_part_of_the_statistics():
@@ -247,3 +267,18 @@ def test_a_rare_class_has_a_route_however_many_samples_the_others_have(monkeypat
     _, fit = table_route(y, train_mb_size=256)
     assert fit["classes"] == [0, 1, 2]
     assert fit["count"] < 300
+
+
+@pytest.mark.parametrize("scenario", ["class", "task"])
+def test_a_stream_without_task_labels_is_joined_from_its_first_experience(scenario):
+    benchmark = heterogeneous_benchmark(["digits"], scenario=scenario, image_size=8)
+    metrics = h.evaluator(accuracy_metrics(stream=True))
+    strategy = h.trained(benchmark, h.mlp(192, 4), train_epochs=1, evaluator=metrics)
+    (found,) = strategy.eval(benchmark.test_stream).values()
+    x, y = h.tensors(benchmark.test_stream[0])
+    joined, alone = (
+        float((strategy.model(x, *label).argmax(1) == y).float().mean())
+        for label in ([], [0])
+    )
+    assert joined > alone + 0.1
+    assert found == pytest.approx(alone if scenario == "task" else joined)

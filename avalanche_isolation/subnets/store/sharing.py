@@ -61,9 +61,11 @@ class Sharing:
         weight = self._visible(ledger, name, own, out)
         if name not in own.changes:
             return weight
-        changes = [change.unpack(weight) for change in own.changes[name]]
         if self.independent:
-            return compose(weight, changes)
+            for change in own.changes[name]:
+                weight = change.applied(weight, out)
+            return weight
+        changes = [change.unpack(weight) for change in own.changes[name]]
         # Task weights act on the reused part alone, as they did in training.
         owned = weight * ((ledger.owners[name] == index) | (name in own.private))
         return compose(weight - owned, changes) + owned

@@ -16,7 +16,10 @@ from avalanche_isolation.models import IsolatedModel
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.devices import constant
 from avalanche_isolation.subnets.heads import ABSENT, width_of
-from avalanche_isolation.training.stock.experiences import prepared_targets
+from avalanche_isolation.training.stock.experiences import (
+    is_unlabelled,
+    prepared_targets,
+)
 
 #: The evaluation loss of a sample whose subnetwork lacks its class: the cross-entropy
 #: at a probability of 1 in 10,000.
@@ -90,6 +93,8 @@ class TaskForward:
         labels = strategy.mb_task_id if len(strategy.mbatch) > 2 else None
         if engine.active is not None and self.is_own(labels):
             labels = engine.active.label
+        elif engine.active is None and is_unlabelled(strategy.experience):
+            labels = None if engine.store.labels.keys() == {0} else labels
         hooked = model._forward_hooks or model._forward_pre_hooks
         if hooked or type(model).forward is not IsolatedModel.forward:
             return model(x) if labels is None else model(x, labels)

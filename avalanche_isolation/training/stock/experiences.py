@@ -76,10 +76,20 @@ def position(experience: CLExperience) -> int:
     return experience.logging().current_experience
 
 
+def _origin(experience: CLExperience) -> tuple[CLExperience, Any]:
+    """The whole experience, and its benchmark's ``info`` if that is one of ours."""
+    origin = getattr(experience, "origin_experience", None) or experience
+    return origin, getattr(getattr(origin, "benchmark", None), "info", None)
+
+
+def is_unlabelled(experience: CLExperience) -> bool:
+    """Whether its benchmark says that the task label 0 stands for no label."""
+    return getattr(_origin(experience)[1], "scenario", None) in ("class", "domain")
+
+
 def described(experience: CLExperience) -> tuple[Any, Any]:
     """The class names and preprocessing, if the benchmark is one of ours."""
-    origin = getattr(experience, "origin_experience", None) or experience
-    info = getattr(getattr(origin, "benchmark", None), "info", None)
+    origin, info = _origin(experience)
     names = getattr(info, "class_names", None)
     return (
         (names[position(origin)], info.preprocessing)
