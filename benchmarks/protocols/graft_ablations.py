@@ -40,7 +40,7 @@ class WholeBudget(Grafting):
 class NoValidation(Grafting):
     """Every task trains for all epochs, and keeps the last."""
 
-    def _patience(self, error: float) -> int | None:
+    def _patience(self, trial: Trial, error: float) -> int | None:
         return None
 
 
