@@ -3,8 +3,10 @@
 import os
 import sys
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from avalanche_isolation._errors import IsolationError
 from avalanche_isolation.cli.audit import audit
@@ -21,6 +23,22 @@ from avalanche_isolation.cli.predict import predict
 from avalanche_isolation.cli.rename import rename
 from avalanche_isolation.cli.report import report
 from avalanche_isolation.cli.run import run
+
+
+class _Command(TyperCommand):
+    """Shows an option under its ``rich_help_panel``, which plain help ignores."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[Any]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = f"{parameter.param_type_name.title()}s"
+                title = getattr(parameter, "rich_help_panel", None) or usual
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
 
 app = typer.Typer(
     help="Train one model on many tasks, or compare continual-learning methods.",
@@ -42,7 +60,7 @@ for command in (
     run,
     report,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 app.command("list")(list_names)
 app.command()(data)
 

@@ -5,12 +5,14 @@ from avalanche_isolation.cli.output import say
 
 
 def list_names() -> None:
-    """Name the streams, models and methods."""
+    """Name the methods, models and streams."""
     from avalanche_isolation.benchmarks.catalog import STREAMS
-    from avalanche_isolation.experiments.protocol.catalog import METHODS, MODELS
+    from avalanche_isolation.experiments.protocol.catalog import METHOD_GROUPS, MODELS
 
-    streams = [[name, s.scenario, s.description] for name, s in STREAMS.items()]
-    models = [[name, entry.description] for name, entry in MODELS.items()]
-    methods = [[name, entry.description] for name, entry in METHODS.items()]
-    for title, rows in ("Streams", streams), ("Models", models), ("Methods", methods):
+    tables = {
+        title: [[name, entry.description] for name, entry in entries.items()]
+        for title, entries in (METHOD_GROUPS | {"Models": MODELS}).items()
+    }
+    tables["Streams"] = [[n, s.scenario, s.description] for n, s in STREAMS.items()]
+    for title, rows in tables.items():
         say("\n  ".join([title, *text_table(rows)]))

@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,14 +48,15 @@ Jobs = Annotated[
     int | None,
     option("How many train at once [the cores, up to 4; 1 on a GPU].", "N", min=1),
 ]
-Backend = Annotated[str, option("joblib or ray [joblib].", "NAME")]
+_ray = partial(option, rich_help_panel="Options of Ray")
+Backend = Annotated[str, _ray("joblib or ray [joblib].", "NAME")]
 RayAddress = Annotated[
-    str | None, option("A running Ray cluster [a private one].", "HOST:PORT")
+    str | None, _ray("A running cluster [a private one].", "HOST:PORT")
 ]
 GpusPerCell = Annotated[
-    float | None, option("On Ray; 0.5 shares a GPU [1 with CUDA].", "X", min=0)
+    float | None, _ray("0.5 shares a GPU [1 with CUDA].", "X", min=0)
 ]
-Retries = Annotated[int | None, option("On Ray, after a worker dies [2].", "N", min=0)]
+Retries = Annotated[int | None, _ray("After a worker dies [2].", "N", min=0)]
 Folder = Annotated[Path, typer.Argument(help="The model's folder.", callback=expanded)]
 Task = Annotated[str, typer.Argument(help="The task's name.")]
 LabelledSources = Annotated[

@@ -94,8 +94,17 @@ def test_inspect_shows_a_saved_model(tmp_path):
 
 
 def test_list_names_streams_models_and_methods():
-    names = {line.split()[0] for line in command("list").out.splitlines()}
-    assert {"mfkt-r2", "cnn8", "grapa-plus", "packnet"} <= names
+    names = [line.split()[0] for line in command("list").out.splitlines()]
+    order = ["grapa-plus", "Baselines", "packnet", "Ablations", "grapa-bisection"]
+    assert [name for name in names if name in order] == order
+    assert {"mfkt-r2", "cnn8"} <= set(names)
+
+
+@pytest.mark.parametrize("name", ["learn", "run"])
+def test_help_keeps_the_options_of_ray_apart(name):
+    usual, ray = command(name, "--help").out.split("Options of Ray:")
+    assert "--ray-address" in ray and "--retries" in ray
+    assert "--jobs" in usual and "Arguments:" in usual and "--retries" not in usual
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import csv
 import io
 import shutil
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -51,6 +52,12 @@ def test_predict_generates_without_being_told_the_task(made):
     )
     assert (strange.task, strange.unknown, known.task) == (None, True, "animals")
     assert "it generates" in command("inspect", made / "both").out
+
+
+def test_a_stored_folder_still_generates(tmp_path):
+    sample = Path(__file__).parents[1] / "learner" / "samples" / "v3-generating"
+    model = learner(shutil.copytree(sample, tmp_path / "model"))
+    assert [row.label for row in model.predict(PROMPTS)] == ANSWERS
 
 
 def test_evaluate_scores_the_answers_and_shows_the_worst(made, tmp_path):

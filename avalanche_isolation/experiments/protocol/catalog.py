@@ -50,12 +50,14 @@ def _model(name: str, description: str, **defaults: Any) -> Entry:
     return Entry(f"avalanche_isolation.models.networks:{name}", description, defaults)
 
 
-METHODS = {
+_MAIN = {
     "grapa": _method("GRAPA", "reuse by gradient vote, pruning rate by A2C search"),
     "grapa-plus": _method("GRAPAPlus", "reuse learned per weight, within a budget"),
     "graft": _method("Graft", "a head and a sparse mask over a pretrained base"),
     "adaptcl": _method("AdaptCL", "learned sparsity, one view for all domains"),
     "adaptcl-routed": _method("RoutedAdaptCL", "learned sparsity, a view per domain"),
+}
+_PEERS = {
     "packnet-private": _method("IsolatedPackNet", "PackNet with norms per task"),
     "packnet-star": _method("PackNetStar", "PackNet tested with all its weights"),
     "partition": _method("Partition", "PackNet without any reuse of frozen weights"),
@@ -65,6 +67,8 @@ METHODS = {
     "supsup": _method("SupSup", "a mask for each task over fixed random weights"),
     "piggyback": _method("Piggyback", "a mask for each task over pretrained weights"),
     "lora": _method("LoRA", "a low-rank change for each task to pretrained weights"),
+}
+_ABLATIONS = {
     "grapa-reuse-all": _ablation("reuse", "ReuseAll", "with no reuse filter"),
     "grapa-reuse-none": _ablation("reuse", "ReuseNone", "with no reuse"),
     "grapa-random-reuse": _ablation("reuse", "RandomReuse", "with a random vote"),
@@ -78,6 +82,8 @@ METHODS = {
     "grapa-random-search": _ablation(
         "allocation", "RandomSearch", "searching at random"
     ),
+}
+_BASELINES = {
     "naive": _baseline("FineTuning", "fine-tuning"),
     "independent": _baseline("Independent", "a separate network per experience"),
     "joint": _baseline("Joint", "one network trained on all experiences at once"),
@@ -90,6 +96,14 @@ METHODS = {
     "replay": _replaying("Replay", "Avalanche's experience replay"),
     "der++": _replaying("DER", "Avalanche's DER++: replay of samples and logits"),
 }
+#: The methods by their headings, in the order in which ``list`` shows them.
+METHOD_GROUPS = {
+    "Methods": _MAIN,
+    "Other isolation methods": _PEERS,
+    "Baselines": _BASELINES,
+    "Ablations of GRAPA": _ABLATIONS,
+}
+METHODS = _MAIN | _PEERS | _ABLATIONS | _BASELINES
 
 MODELS = {
     "cnn": _model("LightCNN", "three conv-BN-pool blocks, width 32", width=32),
