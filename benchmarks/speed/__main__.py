@@ -21,11 +21,8 @@ import torch
 
 from avalanche_isolation._processes import keep_freed_memory
 from benchmarks.speed import (
-    decoding,
-    inference,
     language,
     learner,
-    loading,
     memory,
     online,
     routed,
@@ -41,8 +38,6 @@ GROUPS = {
     "options": steps.options,
     "methods": whole.methods,
     "epoch": whole.epoch,
-    "predicting": inference.predicting,
-    "many-tasks": inference.many_tasks,
     "graft": routed.graft,
     "router": routed.router,
     "online": online.per_sample,
@@ -51,8 +46,6 @@ GROUPS = {
     "language-memory": language.memory,
     "generating": language.generating,
     "prompt-routing": language.routing,
-    "loading": loading.speedup,
-    "decoding": decoding.scaling,
     "memory": memory.peak,
     "waits": waits.waits,
 }

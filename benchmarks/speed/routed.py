@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from avalanche_isolation import Graft
 from avalanche_isolation.benchmarks import heterogeneous_benchmark, named_benchmark
 from avalanche_isolation.models import Backbone, LightCNN
-from avalanche_isolation.routing import InputStatistics
 from avalanche_isolation.training import IsolatedPackNet
 from benchmarks.speed.rivals import build
 from benchmarks.speed.timing import Ratios, alternate
@@ -28,6 +28,18 @@ def _ratio(model: Any, x: torch.Tensor, *label: int) -> list[float]:
     bare = model.export(0)
     with torch.no_grad():
         return alternate(lambda: model(x, *label), lambda: bare(x), 5)
+
+
+def _all_masked(model: Any) -> Any:
+    """Give the tasks that are only a head the mask of another."""
+    store = model.engine.store
+    changes = next(own.changes for own in store.subnetworks.values() if own.changes)
+    for index, own in store.subnetworks.items():
+        store = store.with_subnetwork(
+            index, replace(own, changes=own.changes or changes)
+        )
+    model.engine.commit(store)
+    return model
 
 
 def graft(data_root: str) -> Ratios:
@@ -55,6 +67,9 @@ def graft(data_root: str) -> Ratios:
         strategy.train(benchmark.train_stream)
         x = _mixed(benchmark, 128)
         ratios[f"no labels, {name} / the bare model"] = _ratio(strategy.model, x)
+    ratios["the same if each has a mask / the bare model"] = _ratio(
+        _all_masked(strategy.model), x
+    )
     benchmark = heterogeneous_benchmark(
         ["kmnist"],
         data_root=data_root,
@@ -70,19 +85,11 @@ def graft(data_root: str) -> Ratios:
 
 def router(data_root: str) -> Ratios:
     """Mixed batches in ``cnn``, trained briefly: accuracy costs no time."""
-    cases: dict[str, tuple[str, int, int, Any]] = {
-        "MFKT, 32 px": ("mfkt", 32, 1000, True),
-        "MFKT, 224 px": ("mfkt", 224, 100, True),
-        "Split CIFAR-10, 32 px": ("split-cifar10", 32, 3000, True),
-        "the same, `InputStatistics`": ("split-cifar10", 32, 3000, InputStatistics()),
-    }
     ratios = {}
-    for name, (stream, size, limit, chosen) in cases.items():
-        benchmark = named_benchmark(
-            stream, data_root=data_root, image_size=size, train_limit=limit
-        )
-        strategy = build(IsolatedPackNet, LightCNN(image_size=size), router=chosen)
+    for name, stream in {"MFKT": "mfkt", "Split CIFAR-10": "split-cifar10"}.items():
+        benchmark = named_benchmark(stream, data_root=data_root, train_limit=3000)
+        strategy = build(IsolatedPackNet, LightCNN())
         strategy.train(benchmark.train_stream)
-        x = _mixed(benchmark, 256 if size == 32 else 32)
+        x = _mixed(benchmark, 256)
         ratios[f"{name} / the bare module"] = _ratio(strategy.model, x)
     return ratios

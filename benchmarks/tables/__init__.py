@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 KINDS: dict[str, Callable[..., str]] = {
     "results": studies.table,
     "across": studies.across,
+    "networks": studies.by_network,
     "method": studies.of_method,
     "beside": papers.accuracies,
     "transfer": papers.transfer,

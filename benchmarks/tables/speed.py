@@ -20,32 +20,15 @@ _ROWS = {
         "packnet, unfused Adam": ("the same, unfused Adam", "the same"),
         "thresholds": ("a step with thresholds, `cnn`", "`Naive`"),
         "learned reuse": ("a step with learned reuse, `cnn`", "`Naive`"),
-        "thresholds and learned reuse": ("a step with both", "`Naive`"),
         "grapa": ("all of GRAPA on MFKT, `cnn8`", "`Naive`"),
         "agent": ("its agent", "all of GRAPA"),
         "grapa-plus": ("all of GRAPAPlus on MFKT, `cnn8`", "`Naive`"),
         "epoch": ("an epoch of LeNet-5", "a plain loop on tensors"),
     },
-    "predicting": {
-        "evaluating": ("one task, by its label", "the bare module"),
-        "routed": ("four tasks mixed, routed", "the bare module"),
-        "routed, in parts": ("the same", "the bare module on four parts"),
-    },
     "memory": {
         f"memory, {method}, task {task}": (f"{method}, task {task}", "`Naive`")
         for method in ("GRAPA", "GRAPAPlus")
         for task in (4, 40)
-    },
-    "data": {
-        "loading": ("samples a second, augmented", "Avalanche's PIL path"),
-        "loading, stock loader": ("the same in Avalanche's loader", "the same"),
-        "decoding time": ("time to decode 20,000 JPEG files", "2,000"),
-        "decoding memory": ("private memory for that", "2,000"),
-    },
-    "options": {
-        "bf16": ('a step with `precision="bf16"`', "without"),
-        "accumulate": ("a batch with `accumulate=4`", "without"),
-        "channels_last": ("a step with `channels_last=True`", "without"),
     },
 }
 

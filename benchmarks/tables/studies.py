@@ -143,6 +143,16 @@ def across(name: str, *studies: str) -> str:
     return _pivot("method", cells)
 
 
+def by_network(name: str, *studies: str) -> str:
+    """One of the :data:`COLUMNS` for each network and method."""
+    cell, summaries = COLUMNS[name][1], summaries_of(*studies)
+    rows = (f"{s.group.stream}, {s.group.model}" for s in summaries)
+    cells = (
+        (row, s.group.method, cell(s)) for row, s in zip(rows, summaries, strict=True)
+    )
+    return _pivot("stream and network", cells)
+
+
 def of_method(method: str, names: str, *studies: str) -> str:
     """Some :data:`COLUMNS`, joined by commas, for one method on each stream."""
     own = [s for s in summaries_of(*studies) if s.group.method == method]
