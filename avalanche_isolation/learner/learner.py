@@ -345,6 +345,19 @@ class Learner:
     ) -> list[Path]:
         """Write a model that runs without this package. Return its files.
 
+        An ONNX graph's description, of ``version`` 2, names its ``inputs`` and
+        ``outputs``. The outputs ``task`` and ``label`` are positions in its ``tasks``
+        and ``labels``. Its ``preprocessing`` says how to prepare an input:
+
+        - For a text, put any ``prompt`` before it, apply ``lowercase`` if that is set,
+          and encode it with the ``tokenizer`` file, which cuts and pads.
+        - Resize an image with the filter ``resize`` until it covers ``resize_to``, or
+          else ``image_size``. If ``crop`` is ``none``, stretch it to that size. Keep
+          the central ``image_size``, and round the margin as ``crop_rounding`` says. An
+          image that is over ``max_aspect`` times too wide or tall is instead stretched
+          straight to ``image_size``. Apply any ``channel_order``, divide by 255,
+          subtract ``mean`` and divide by ``std``.
+
         :param path: ``NAME.onnx``, beside which ``NAME.json`` gives the class names and
             the preprocessing. Any other path is a new folder, which gets one task as an
             ordinary model of timm, transformers or sentence-transformers.

@@ -200,7 +200,11 @@ class Baseline(BaseLoop, Naive):
         checkpoints.save(path, self)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Continue from a file of :meth:`save`, in a new strategy built alike."""
+        """Continue from a file of :meth:`save`, in a new strategy built alike.
+
+        A run of 0.2.0 on a text backbone brings back transformers' own classifier, with
+        all its parameters in the optimizer's first group.
+        """
         checkpoints.restore(path, self)
 
     def _extra_state(self) -> dict[str, Tensor]:
