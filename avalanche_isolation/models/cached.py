@@ -24,6 +24,7 @@ from avalanche_isolation.subnets.modules import clone, named_tensors
 from avalanche_isolation.subnets.precision import full_precision
 
 _WAIT = 600  # Seconds for which a process waits while another one writes.
+_PROBE_TOKENS = 4  # Enough for any two ways of pooling to differ.
 _ROUNDING = 1e-2  # Of their length. Devices and libraries change features by far less.
 
 
@@ -49,6 +50,17 @@ def _samples(x: Inputs) -> Iterator[list[Tensor]]:
         ]
 
 
+def _probe(x: Inputs) -> Inputs:
+    """One made-up sample like those of ``x``, whatever the length of its texts."""
+    mask = x.get("attention_mask") if isinstance(x, Mapping) else None
+
+    def ones(like: Tensor) -> Tensor:
+        text = mask is not None and like.shape == mask.shape
+        return like.new_ones((1, _PROBE_TOKENS) if text else (1, *like.shape[1:]))
+
+    return batches.map_tensors(ones, x)
+
+
 class _Base:
     """The frozen network and its file of features. All copies of a model share it.
 
@@ -65,8 +77,7 @@ class _Base:
         self.reader = BaseFeatures(Network(store), find_taps(Network(store), x))
         tensors = named_tensors(network).items()
         self.digest = _digest(t for name, t in tensors if not head.holds(name))
-        probe = batches.map_tensors(torch.ones_like, batches.select(x, slice(1)))
-        fresh = self._computed(probe)
+        fresh = self._computed(probe := _probe(x))
         self.widths = [fresh.shape[1] - layer.in_features, layer.in_features]
         kept = self.features(probe)  # Weights do not show, say, another pooling.
         if kept.shape != fresh.shape or kept.dist(fresh) > _ROUNDING * fresh.norm():

@@ -2,7 +2,7 @@
 
 A subnetwork has seen only its own classes, and the router's statistics are coarse.
 So the likeliest subnetworks run, and each class gets both scores. A subnetwork on a
-pretrained base needs no such help, and gets it only where the router is in doubt.
+frozen base needs no such help, and gets it only where the router is in doubt.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class Blend(nn.Module):
         has = torch.zeros(len(classes), self.union[-1] + 1)
         for place, own in enumerate(self.classes):
             has[place, own] = 1
-        self.register_buffer("lacking", self.same_label.float() @ has == 0)
+        self.register_buffer("lacking", self.same_label.to(has) @ has == 0)
 
     def rivals(self, scores: Tensor) -> Tensor:
         """``scores``, without the subnetworks that lack the best one's label."""

@@ -10,15 +10,15 @@ from avalanche.core import SupervisedPlugin
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from avalanche_isolation.reuse.closed_form import fit_head
-from avalanche_isolation.reuse.grafting import _OUTPUT_SCALES
+from avalanche_isolation.reuse.closed_form import HeadFit, fit_class_head, fit_head
+from avalanche_isolation.reuse.grafting import _MARGIN, _OUTPUT_SCALES
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.modules import running_norms
 from avalanche_isolation.training import NormCalibrationPlugin
 from avalanche_isolation.training.baselines import Independent
 from avalanche_isolation.training.stock.experiences import Samples, Split
 
-_PATIENCE = 2  # Epochs after the first, as in Graft.
+_PATIENCE = 2  # Epochs that do not improve on the earlier ones, as in Graft.
 
 
 def _head(network: nn.Module) -> nn.Linear:
@@ -29,7 +29,7 @@ class Practitioner(SupervisedPlugin):
     """Fits the head first and last, keeps BatchNorm, and stops early, as Graft does.
 
     A tenth of the samples is held out. The epoch with the lowest loss on them is kept,
-    and the fitted head on the unchanged network is one of the candidates.
+    if it beats the fitted head on the unchanged network by Graft's margin.
     """
 
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
@@ -50,35 +50,53 @@ class Practitioner(SupervisedPlugin):
             norm.eval()
         return torch.cat(features), torch.cat(targets)
 
-    def _fit(self, strategy: Any, data: Any, averaged: bool) -> None:
+    def _loss(self, output: Tensor, y: Tensor) -> float:
+        return min(float(F.cross_entropy(s * output, y)) for s in _OUTPUT_SCALES)
+
+    def _fits(self, strategy: Any, x: Tensor, y: Tensor) -> list[HeadFit]:
+        """The head by ridge regression, and that from class statistics."""
         head = _head(strategy.model.networks[-1])
         classes = strategy.experience.classes_in_this_experience
-        x, y = self._features(strategy, data)
-        if fit := fit_head(head, x, y, strategy.objective, classes):
-            (fit.averaged(head, x, classes) if averaged else fit).write(head)
+        ridge = fit_head(head, x, y, strategy.objective, classes)
+        return [ridge, fit_class_head(ridge, x, y, True)] if ridge else []
 
-    def _validate(self, strategy: Any, epoch: int) -> None:
-        network = strategy.model.networks[-1]
-        x, y = self._features(strategy, self.held)
-        output = _head(network)(x).detach()
-        loss = min(float(F.cross_entropy(s * output, y)) for s in _OUTPUT_SCALES)
-        if loss < self.best_loss:
-            self.best_loss, self.best_epoch = loss, epoch
-            self.best = {k: v.clone() for k, v in network.state_dict().items()}
-        elif epoch - max(self.best_epoch, 1) >= _PATIENCE:
-            strategy.stop_training()
+    def _keep(self, network: nn.Module, loss: float) -> None:
+        self.best_loss = loss
+        self.best = {name: t.clone() for name, t in network.state_dict().items()}
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self.best_loss = math.inf
-        self._fit(strategy, self.rest, averaged=False)
-        self._validate(strategy, 0)
+        rest, (x, y) = (self._features(strategy, d) for d in (self.rest, self.held))
+        fits = self._fits(strategy, *rest)
+        outputs = [F.linear(x, fit.weight.to(x), fit.bias.to(x)) for fit in fits]
+        self.kind = int(torch.stack([F.cross_entropy(o, y) for o in outputs]).argmin())
+        fits[self.kind].write(_head(network := strategy.model.networks[-1]))
+        self._keep(network, (1 - _MARGIN) * self._loss(outputs[self.kind], y))
+        self.frozen = [torch.cat(pair) for pair in zip(rest, (x, y), strict=True)]
+        self.to_beat, self.waited = math.inf, 0
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        self._validate(strategy, strategy.clock.train_exp_epochs + 1)
+        network = strategy.model.networks[-1]
+        x, y = self._features(strategy, self.held)
+        loss = self._loss(_head(network)(x).detach(), y)
+        self.waited = 0 if loss < self.to_beat else self.waited + 1
+        self.to_beat = min(loss, self.to_beat)
+        if loss < self.best_loss:
+            self._keep(network, loss)
+            self.frozen = []
+        if self.waited == _PATIENCE:
+            strategy.stop_training()
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        strategy.model.networks[-1].load_state_dict(self.best)
-        self._fit(strategy, strategy.experience.dataset, self.best_epoch > 0)
+        (network := strategy.model.networks[-1]).load_state_dict(self.best)
+        head, experience = _head(network), strategy.experience
+        x, y = self.frozen or self._features(strategy, experience.dataset)
+        fits, classes = (
+            self._fits(strategy, x, y),
+            experience.classes_in_this_experience,
+        )
+        (fits[self.kind] if self.frozen else fits[0].averaged(head, x, classes)).write(
+            head
+        )
 
 
 def full_copy(*, plugins: list[Any], **options: Any) -> Independent:

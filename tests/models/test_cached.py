@@ -1,5 +1,6 @@
 """A head on frozen features, which are computed once and kept in a file."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -86,6 +87,9 @@ def test_the_padding_of_a_text_is_no_part_of_its_key(tmp_path, passes):
     passes.clear()
     assert torch.allclose(cached(short), cached(long)[:2], atol=1e-6)
     assert passes == [2, 1]
+    other = replace(backbone, pooling=("cls",)).classifier(2)
+    with pytest.raises(IsolationError, match="same weights"):
+        CachedFeatures(other, long, cache=tmp_path / "features")
 
 
 def test_methods_share_the_features_and_answer_as_without_them(tmp_path, passes):

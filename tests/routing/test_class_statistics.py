@@ -5,11 +5,12 @@ from functools import cache
 
 import pytest
 import torch
-from avalanche.evaluation.metrics import accuracy_metrics
+from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-from avalanche_isolation import GRAPAPlus, IsolatedModel, IsolationError
+from avalanche_isolation import Graft, GRAPAPlus, IsolatedModel, IsolationError
 from avalanche_isolation.benchmarks import heterogeneous_benchmark
 from avalanche_isolation.routing import ClassStatistics, InputStatistics, gaussians
 from avalanche_isolation.routing.blending import Blend
@@ -282,3 +283,41 @@ def test_a_stream_without_task_labels_is_joined_from_its_first_experience(scenar
     )
     assert joined > alone + 0.1
     assert found == pytest.approx(alone if scenario == "task" else joined)
+
+
+def test_an_open_task_is_evaluated_as_it_predicts():
+    benchmark = heterogeneous_benchmark(["digits"], scenario="domain", image_size=8)
+    metrics = h.evaluator(accuracy_metrics(stream=True))
+    strategy = h.make(GRAPAPlus, h.mlp(192, 4), train_epochs=1, evaluator=metrics)
+    strategy.train(split_online_stream(benchmark.train_stream, 128), eval_streams=[])
+    (found,) = strategy.eval(benchmark.test_stream).values()
+    x, y = h.tensors(benchmark.test_stream[0])
+    right = strategy.model(x).argmax(1) == y
+    assert found == pytest.approx(float(right.float().mean())) and found > 0.8
+
+
+class _GivesADict(nn.Sequential):
+    def forward(self, x):
+        return {"logits": super().forward(x)}
+
+
+@pytest.mark.parametrize("method", [GRAPAPlus, Graft])
+def test_a_criterion_that_reads_a_dict_survives_joined_answers(method):
+    def criterion(output, y):
+        return nn.functional.cross_entropy(output["logits"], y)
+
+    metrics = h.evaluator(loss_metrics(stream=True))
+    options = {"criterion": criterion, "train_epochs": 1, "evaluator": metrics}
+    strategy = h.trained(split(), _GivesADict(*h.mlp(24, 48)), method, **options)
+    (loss,) = strategy.eval(split().test_stream).values()
+    assert 0 < loss < 2
+
+
+def test_joining_works_where_double_precision_is_the_default():
+    model, x = copy.deepcopy(learned()), overlapping(60, 3)[0]
+    torch.set_default_dtype(torch.float64)
+    try:
+        said = model.double()(x.double()).argmax(1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (said == learned()(x).argmax(1)).float().mean() > 0.95

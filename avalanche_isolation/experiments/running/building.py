@@ -135,6 +135,9 @@ def build_network(model: Component, benchmark: Any, site: Site) -> nn.Module:
         raise refusal(model.name, "it is a network for images", remedy)
     if backbone := open_backbone(model, site):
         objective = as_objective(benchmark.info.objective)
+        if objective.per_token and model.options.get("cached"):
+            reason = f"{benchmark.info.objective} reads every token's features"
+            raise refusal("cached", reason, "leave it out")
         if objective.generates:
             return language_model(backbone).network
         if objective.per_token:

@@ -48,6 +48,7 @@ def _base(model: Any, benchmark: Any, cell: Cell, site: Site) -> Base | None:
         or store.sharing.batch_statistics  # An answer would depend on the other inputs.
         or model.class_names.keys() != model.subnetworks.keys()
         or "tokenizer" in cell.stream.options
+        or cell.model.options.get("cached")
     ):
         return None
     size = benchmark.info.preprocessing.get("image_size")

@@ -142,7 +142,7 @@ class SummaryFeatures(nn.Module):
     def __init__(self, kind: InputKind, side: int = 0):
         super().__init__()
         self.kind, self.shrinks = kind, side > images.LARGEST_SIDE
-        self.parts = nn.ModuleList([_summary(kind)])
+        self.parts = nn.ModuleList([_summary(kind)]).float()  # Whatever the default is.
 
     def forward(self, batch: Inputs) -> list[Tensor]:
         batch = without_answers(batch)
@@ -170,7 +170,7 @@ class ClassFeatures(nn.Module):
         elif kind.name == "words":
             parts[0] = _Tokens(kind.size, _BINS_A_UNIT * size)
         elif kind.name == "signal":
-            parts.append(_Spectrum())
+            parts.append(_Spectrum().float())
 
     def forward(self, batch: Inputs) -> Tensor:
         return torch.cat(self.blocks(batch), 1)

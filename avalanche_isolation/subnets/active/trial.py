@@ -259,11 +259,7 @@ class Trial:
     def loss(self, output: Tensor, y: Tensor) -> float:
         """The user's criterion on a main output. It is infinite in place of NaN."""
         setup, classes = self._setup, self._task.classes
-        try:
-            loss = setup.objective.loss(setup.criterion, output.float(), y, classes)
-        except (TypeError, AttributeError, KeyError, ValueError):  # It needs more.
-            usual = setup.objective.criterion()
-            loss = setup.objective.loss(usual, output.float(), y, classes)
+        loss = setup.objective.main_loss(setup.criterion, output.float(), y, classes)
         return value if math.isfinite(value := float(loss)) else math.inf
 
     def losses(self, scales: Sequence[float] = (1.0,)) -> list[float]:

@@ -127,6 +127,18 @@ class Objective:
         except (TypeError, AttributeError, KeyError):
             return criterion(batches.main_output(output), y)
 
+    def main_loss(
+        self, criterion: Any, output: Tensor, y: Tensor, outputs: tuple[int, ...]
+    ) -> Tensor:
+        """:meth:`loss` of a main output. If ``criterion`` needs more, the usual one.
+
+        :meta private:
+        """
+        try:
+            return self.loss(criterion, output, y, outputs)
+        except (TypeError, AttributeError, LookupError, ValueError):
+            return self.loss(self.criterion(), output, y, outputs)
+
     def join(self, parts: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
         """Put the outputs of several tasks into one batch, each at its ``rows``."""
         width = max(width_of(part, self.axis) for part in parts)

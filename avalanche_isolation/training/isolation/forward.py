@@ -94,7 +94,7 @@ class TaskForward:
         if engine.active is not None and self.is_own(labels):
             labels = engine.active.label
         elif engine.active is None and is_unlabelled(strategy.experience):
-            labels = None if engine.store.labels.keys() == {0} else labels
+            labels = None if engine.predictor.store.labels.keys() == {0} else labels
         hooked = model._forward_hooks or model._forward_pre_hooks
         if hooked or type(model).forward is not IsolatedModel.forward:
             return model(x) if labels is None else model(x, labels)
@@ -171,6 +171,7 @@ class TaskCriterion:
     def __call__(self, output: Tensor, y: Tensor) -> Tensor:
         objective, training = self.strategy.model.objective, self.strategy.is_training
         by_id = isinstance(self.criterion, BasePlugin)  # It masks by class id itself.
+        structured = self.task_forward.engine.store.layout.calling.output is not None
         losses: list[tuple[Tensor, int]] = []
         for rows, whole, classes, learns, _ in self._answers(output, y):
             if training and not learns:
@@ -186,7 +187,10 @@ class TaskCriterion:
                 main = batches.main_output(whole)
                 losses.append((self.criterion(main, targets), len(targets)))
             elif len(targets):
-                loss = objective.loss(self.criterion, whole, targets, classes)
+                # A blend, or a head alone, lacks the rest of what the network returns.
+                bare = structured and isinstance(whole, Tensor)
+                measure = objective.main_loss if bare else objective.loss
+                loss = measure(self.criterion, whole, targets, classes)
                 losses.append((loss, len(targets)))
         counted = sum(count for _, count in losses)
         missed = 0 if training else len(y) - counted
