@@ -32,7 +32,7 @@ OPTIONS = (
     *("library", "image_size", "mean", "std", "resize", "crop", "crop_fraction"),
     *("crop_rounding", "channel_order", "max_length", "token_limit", "prompt"),
     *("lowercase", "padding_side", "fixed_length", "pooling", "unpooled_tokens"),
-    *("layers", "embedding_width"),
+    *("layers", "embedding_width", "smooth_positions"),
 )
 
 _COPIED = (*SETTINGS, ".safetensors", ".bin")

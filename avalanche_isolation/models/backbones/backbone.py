@@ -43,6 +43,8 @@ class Backbone:
     :param crop_rounding: How half a pixel of margin is rounded: ``"down"``, or to
         ``"even"``. With ``None`` the image is cropped first, between pixels.
     :param channel_order: ``"RGB"`` or ``"BGR"``.
+    :param smooth_positions: For images below its own size, its position embeddings are
+        averaged down, and not sampled as its library would.
     :param max_length: The tokens of a text that it reads by default.
     :param token_limit: The most that it can read.
     :param prompt: What is put before each text.
@@ -83,6 +85,7 @@ class Backbone:
     unpooled_tokens: int = 0
     layers: tuple[tuple[str, str], ...] = ()
     embedding_width: int | None = None
+    smooth_positions: bool = False
 
     @classmethod
     def open(
@@ -235,6 +238,7 @@ def _described(files: Files, revision: str) -> Backbone:
         config = files.load(library("transformers", files.name).AutoConfig)
         if (modality := _modality(files, config)) == "image":
             found = images.describe_processor(files)
+            found["smooth_positions"] = config.model_type == "dinov2"
         else:
             found = text.describe_text(files, config)
         return Backbone(files.name, "transformers", modality, *pins, **found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -53,7 +54,33 @@ def library_classifier(backbone: Any, files: Files, classes: int, size: Any) -> 
         _set_padding(built.network, backbone, files)
     elif size != backbone.image_size and interpolates(built.network):
         built.network.register_forward_pre_hook(_interpolate, with_kwargs=True)
+    if backbone.smooth_positions and math.prod(size) < math.prod(backbone.image_size):
+        _smooth_positions(built.network, size)
     return built
+
+
+@torch.no_grad()
+def _smooth_positions(network: Any, size: tuple[int, int]) -> None:
+    """Make the library's resizing of the position embeddings an antialiased one.
+
+    DINOv2 samples a few of its 37x37 positions, which on small images costs much of its
+    accuracy. The smallest change that gives their averages instead keeps the tensor's
+    shape, so stored models and exports need to know nothing of it.
+    """
+    positions = network.base_model.embeddings.position_embeddings[0, 1:]
+    eye = torch.eye(side := math.isqrt(len(positions)), dtype=torch.float64)
+
+    def correction(pixels: int) -> torch.Tensor:
+        shape = min(max(pixels // network.config.patch_size, 1), side), side
+        sampled, averaged = (
+            F.interpolate(eye[None, None], shape, mode="bicubic", antialias=on)[0, 0]
+            for on in (False, True)
+        )
+        return eye + sampled.pinverse() @ (averaged - sampled)
+
+    grid = positions.double().view(side, side, -1)
+    rows, columns = map(correction, size)
+    positions.copy_(torch.einsum("ai,ijd,bj->abd", rows, grid, columns).flatten(0, 1))
 
 
 def pooled_classifier(backbone: Any, files: Files, classes: int, size: Any) -> Built:
