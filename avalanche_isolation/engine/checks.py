@@ -21,14 +21,23 @@ _MOST_UNUSED_OUTPUTS = 100_000
 
 
 def task_problems(
-    engine: Engine, labels: list[int], names: Mapping[int, str] | None, sharing: Sharing
+    engine: Engine,
+    labels: list[int],
+    names: Mapping[int, str] | None,
+    sharing: Sharing,
+    grows: bool = False,
 ) -> list[Problem]:
-    """Check that the model can take a task with these task labels and class names."""
+    """Check that the model can take a task with these task labels and class names.
+
+    :param grows: It is added to its label's subnetwork, if that is one that grows.
+    """
     found, store, label = [], engine.store, labels[0]
+    own = [store.get(index) for index in store.labels.get(label, [])]
+    taken = own and not (grows and any(subnetwork.growth for subnetwork in own))
     if len(labels) > 1:
         reason = f"it mixes the task labels {labels}"
         found.append(Problem("experience", reason, "give each task its own experience"))
-    elif label in store.labels and not (engine.finished.router or sharing.shared_head):
+    elif taken and not (engine.finished.router or sharing.shared_head):
         reason = f"its task label {label} is taken, and the model has no router"
         remedy = "give each experience its own label, or use router=True"
         found.append(Problem("experience", reason, remedy))

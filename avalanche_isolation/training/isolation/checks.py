@@ -80,9 +80,13 @@ def setup_problems(
     return found + strategy.model.objective.criterion_problems(strategy._criterion)
 
 
-def experience_problems(experience: CLExperience, loop: StrategyLoop) -> list[Problem]:
+def experience_problems(
+    experience: CLExperience, loop: StrategyLoop, grows: bool = False
+) -> list[Problem]:
     """Check an experience, and that the model can take another task like it."""
     if not len(experience.dataset):
         return [Problem("experience", "it has no samples", "leave it out")]
     labels, (names, _) = labels_of(experience), described(experience)
-    return task_problems(loop.engine, labels, names, loop.method.allocation.sharing)
+    return task_problems(
+        loop.engine, labels, names, loop.method.allocation.sharing, grows
+    )

@@ -37,6 +37,8 @@ class EpochDriver:
     :raises IsolationError: If the experience cannot be learned. No task has changed.
     """
 
+    grows = False  # Whether a label's later experiences join its subnetwork.
+
     def __init__(
         self, loop: StrategyLoop, epochs_after: int | None, arguments: dict[str, Any]
     ):
@@ -65,7 +67,7 @@ class EpochDriver:
                 train_epochs=strategy.train_epochs,
             ),
             optimizer_problems(engine.module, strategy.optimizer),
-            checks.experience_problems(experience, loop),
+            checks.experience_problems(experience, loop, self.grows),
             budget_problems(engine, loop.method.budget, loop.method.allocation),
             rehearsal.copying_problems(strategy.optimizer) if self.holds_out else [],
         )

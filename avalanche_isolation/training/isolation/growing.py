@@ -19,6 +19,8 @@ from avalanche_isolation.training.stock.experiences import labels_of
 class GrowthDriver(EpochDriver):
     """Trains a label's first experience as usual. Later ones only add statistics."""
 
+    grows = True
+
     def start(self) -> None:
         predictor = self.loop.engine.finished
         store, router = predictor.store, predictor.router

@@ -3,6 +3,8 @@
 import io
 import os
 import threading
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -137,3 +139,26 @@ def test_an_image_past_the_limit_is_refused_however_it_is_given(monkeypatch):
             prepare([given], PLAIN)
     with pytest.raises(IsolationError, match="image 0: it cannot be read"):
         prepare(b"no image", PLAIN)
+
+
+@pytest.mark.parametrize("size", [(8, 12), (32, 32)])
+def test_dinov2_averages_its_positions_for_small_images_alone(
+    size, tmp_path, monkeypatch
+):
+    library = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = library.Dinov2Config(image_size=64, patch_size=4, **sizes)
+    library.Dinov2Model(config).save_pretrained(tmp_path)
+    library.BitImageProcessor(size={"shortest_edge": 32}, **CROP).save_pretrained(
+        tmp_path
+    )
+    backbone, x = Backbone.open(tmp_path), torch.zeros(1, 3, *size)
+    ours, plain = (
+        replace(backbone, smooth_positions=on).classifier(2, size).dinov2.embeddings
+        for on in (backbone.smooth_positions, False)
+    )
+    found, sampled = ours(x), plain(x)
+    smooth = partial(torch.nn.functional.interpolate, antialias=True)
+    monkeypatch.setattr(torch.nn.functional, "interpolate", smooth)
+    assert not torch.allclose(plain(x), sampled, atol=1e-3)
+    torch.testing.assert_close(found, plain(x) if size[0] < 32 else sampled)

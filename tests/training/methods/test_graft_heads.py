@@ -95,6 +95,15 @@ def test_a_task_keeps_its_mask_as_it_grows_and_changes_no_other(monkeypatch):
     assert model.route(h.tensors(benchmark.test_stream[2])[0]).float().mean() < 0.25
 
 
+def test_growing_needs_no_router():
+    x, y = clusters(240)
+    model = trained(
+        [(x[y < 6], y[y < 6]), (x[y >= 6], y[y >= 6])], grow=True, router=False
+    )
+    assert model.subnetworks == {0: 0}
+    assert (model(x, 0).argmax(1) == y).float().mean() > 0.8
+
+
 def test_what_cannot_grow_is_refused():
     x, y = clusters(60)
     stream = h.benchmark_of([(x, y)], [(x, y)], [0]).train_stream
