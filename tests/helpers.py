@@ -152,6 +152,16 @@ def logits(model, benchmark, index):
     return model(tensors(experience)[0], experience.task_label)
 
 
+@torch.no_grad()
+def own_logits(model, benchmark, index):
+    """Like ``logits``, but of subnetwork ``index`` alone where it shares its label."""
+    experience = benchmark.test_stream[index]
+    labels = list(getattr(model, "subnetworks", {}).values())
+    if labels.count(experience.task_label) > 1 and model.routes:
+        return model.predictor.run(index, tensors(experience)[0])
+    return logits(model, benchmark, index)
+
+
 def accuracy(model, benchmark, index):
     y = tensors(benchmark.test_stream[index])[1]
     return float((logits(model, benchmark, index).argmax(1) == y).float().mean())
@@ -172,6 +182,6 @@ def check_no_forgetting(strategy, benchmark, least=0.9, **train_options):
         strategy.train(experience, **train_options)
         assert accuracy(strategy.model, benchmark, index) >= least, f"task {index}"
         for old, expected in recorded.items():
-            actual = logits(strategy.model, benchmark, old)
+            actual = own_logits(strategy.model, benchmark, old)
             assert torch.equal(actual, expected), f"task {index} changed task {old}"
-        recorded[index] = logits(strategy.model, benchmark, index)
+        recorded[index] = own_logits(strategy.model, benchmark, index)

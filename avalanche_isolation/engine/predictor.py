@@ -20,7 +20,7 @@ from avalanche_isolation.routing.base import (
     features_of,
     working_device,
 )
-from avalanche_isolation.routing.blending import Blend
+from avalanche_isolation.routing.blending import LONGER_LIST, Blend
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.batches import Inputs
 from avalanche_isolation.subnets.heads import pad_outputs
@@ -186,7 +186,8 @@ class Predictor:
             if reader.classes and (reader.joins or len(set(labels)) < len(labels)):
                 classes = [subnetwork.classes for subnetwork in subnetworks]
                 trust = [r.get("trust", 1.0) for r in routes] if reader.joins else None
-                blend = Blend(classes, reader.classes, labels, trust).to(device)
+                listed = max(tuple(r.get("shortlist", LONGER_LIST)) for r in routes)
+                blend = Blend(classes, reader.classes, labels, trust, listed).to(device)
         self._readers[key] = reader, blend
         return reader, blend
 

@@ -21,7 +21,7 @@ from avalanche_isolation.routing.base import (
     usable_rows,
     working_device,
 )
-from avalanche_isolation.routing.blending import trust_in
+from avalanche_isolation.routing.blending import SHORTLIST, trust_in
 from avalanche_isolation.subnets import batches
 from avalanche_isolation.subnets.active.setup import Batch, Batches, TrainingSetup
 from avalanche_isolation.subnets.active.task import ActiveTask
@@ -83,7 +83,8 @@ def input_kind(router: Router, store: TaskStore, x: Inputs) -> Any:
 def _fitted(router: Router, kind: Any, samples: RouteSamples) -> Route:
     with full_precision(torch.device("cpu")):
         fit = router.fit(*samples, kind)
-    return {"kind": kind, "blocks": batches.map_tensors(Tensor.cpu, fit)}
+    blocks = batches.map_tensors(Tensor.cpu, fit)
+    return {"kind": kind, "blocks": blocks, "shortlist": list(SHORTLIST)}
 
 
 def fit_route(
@@ -135,6 +136,7 @@ def fit_new_route(
     return route, samples
 
 
+@torch.no_grad()
 def with_trust(
     router: Router, store: TaskStore, score: Callable[[int], float]
 ) -> TaskStore:

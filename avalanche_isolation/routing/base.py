@@ -19,7 +19,7 @@ from avalanche_isolation.subnets.store.tasks import TaskStore
 
 #: What a task stores: the ``kind`` of its inputs, and the router's fit as ``blocks``.
 #: Until a second task has chosen between them, the first also has a ``cheaper`` one.
-#: One that joins its subnetwork's answers has the ``trust`` that it puts in them.
+#: For blending it may have a ``shortlist``, and its ``trust`` in its subnetwork.
 Route = Mapping[str, Any]
 
 _FIT_SAMPLES = 6000  # It bounds the time and memory that a route takes to fit.

@@ -19,9 +19,10 @@ from avalanche_isolation.subnets.heads import ABSENT
 #: A subnetwork answers alone if its log score leads by this: odds of 1,000 to 1.
 SURE = 7.0
 
-# A second subnetwork runs if its log score trails by no more than this. On validation
-# images, a longer list doubles the time and gains about 0.2 points.
-_SHORTLIST, _LARGEST_LAG = 2, 0.5
+#: The most subnetworks that run, and the most by which one's log score may trail. A
+#: route stores them. On validation images, the longer list of a route that has none
+#: doubles the time, and gains about 0.2 points.
+SHORTLIST, LONGER_LIST = (2, 0.5), (3, 3.0)
 _LEAST_ERROR = 0.01  # A few hundred samples cannot show a smaller one.
 _LEAST_PROBABILITY = 1e-30  # Keeps a logarithm and its gradient finite.
 
@@ -57,8 +58,10 @@ class Blend(nn.Module):
         known: Sequence[Sequence[int]],
         labels: Sequence[int],
         trust: Sequence[float] | None = None,
+        shortlist: tuple[int, float] = SHORTLIST,
     ):
         super().__init__()
+        self.most, self.lag = shortlist
         self.always, self.trust = bool(trust), list(trust or [1.0] * len(classes))
         self.classes = [list(own) for own in classes]
         self.sizes = [len(own) for own in classes]
@@ -93,8 +96,8 @@ class Blend(nn.Module):
 
     def shortlist(self, scores: Tensor) -> Tensor:
         """Which subnetworks run on each sample."""
-        best = scores.topk(min(_SHORTLIST, len(self.sizes))).values
-        return (scores >= best[:, -1:]) & (scores >= best[:, :1] - _LARGEST_LAG)
+        best = scores.topk(min(self.most, len(self.sizes))).values
+        return (scores >= best[:, -1:]) & (scores >= best[:, :1] - self.lag)
 
     def pairs(
         self, scores: Tensor, class_scores: Tensor, logits: Sequence[Tensor | None]

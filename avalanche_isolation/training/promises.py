@@ -83,7 +83,12 @@ class _Runs:
         self, model: IsolatedModel, index: int, rows: slice = slice(None)
     ) -> Tensor:
         x = batches.select(self.batches[index][0], rows)
-        return model.eval()(x, labels_of(self.stream[index])[0])
+        labels = [labels_of(experience)[0] for experience in self.stream]
+        if (
+            labels.count(labels[index]) > 1 and model.routes
+        ):  # The router would join in.
+            return batches.main_output(model.predictor.run(index, x))
+        return model.eval()(x, labels[index])
 
     def require_same(self, model: IsolatedModel, tasks: range, promise: str) -> None:
         for index in tasks:

@@ -127,7 +127,13 @@ class Life:
         x, _ = self.both_tasks()
         routes, routed = self.model.route(x), self.model(x)
         assert routes.device.type == routed.device.type == self.device.type
-        same(routed.cpu().nan_to_num(), self.model(x, routes).cpu().nan_to_num())
+        told = self.model(x, routes).cpu().nan_to_num()
+        if self.model.predictor.reads(
+            [0]
+        ):  # The router adds its scores of the classes.
+            same(routed.cpu() < -1e3, told < -1e3)
+        else:
+            same(routed.cpu().nan_to_num(), told)
         close(self.model.export()(x).cpu(), routed.cpu())
 
     def check_loading(self):

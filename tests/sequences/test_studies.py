@@ -47,7 +47,8 @@ def test_a_study_reports_rouge_exact_match_and_routing(folders, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("superni", "t5"), ("causal", "llama"), ("tagging", "bert")]
+    ("name", "kind"),
+    [("superni-tuning", "t5"), ("causal", "llama"), ("tagging", "bert")],
 )
 def test_every_method_of_a_protocol_runs(name, kind, folders, tmp_path, monkeypatch):
     pytest.importorskip("peft")
@@ -60,7 +61,8 @@ def test_every_method_of_a_protocol_runs(name, kind, folders, tmp_path, monkeypa
         sources, limits = [tiny.write_rows(tmp_path / "words.jsonl", sentences)], {}
     document["streams"][0] |= {"sources": list(map(str, sources)), **limits}
     for method in document["methods"]:
-        method |= {key: values[0] for key, values in method.pop("tune").items()}
+        grid = method.pop("tune", {}) | method.pop("sweep", {})
+        method |= {key: values[0] for key, values in grid.items()}
         method["name"] = method["name"].replace("rivals.py", f"{PROTOCOLS}/rivals.py")
     document |= {"models": [str(folders[kind])], "epochs": 1, "train_limit": 32}
     monkeypatch.setattr(request, "read_document", lambda _: document)

@@ -121,13 +121,15 @@ def test_a_prediction_does_not_depend_on_its_batch():
     model = h.trained(benchmark).model.train()
     x = torch.cat([h.tensors(e)[0][:4] for e in benchmark.test_stream])
     labels = torch.arange(3).repeat_interleave(4)
-    for mixed in model(x, labels), model(x):
-        assert mixed.shape == (12, 4)
-        for row, label in enumerate(labels.tolist()):
-            alone = model(x[row : row + 1], label)[0]
-            assert len(alone) == (3, 2, 4)[label]
-            torch.testing.assert_close(mixed[row, : len(alone)], alone)
-            assert (mixed[row, len(alone) :] == -1e4).all()
+    told, routed = model(x, labels), model(x)
+    assert told.shape == routed.shape == (12, 4)
+    for row, label in enumerate(labels.tolist()):
+        alone = model(x[row : row + 1], label)[0]
+        assert len(alone) == (3, 2, 4)[label]
+        torch.testing.assert_close(told[row, : len(alone)], alone)
+        found = model(x[row : row + 1])[0]
+        torch.testing.assert_close(routed[row].exp(), found.exp())
+        assert all((mixed[row, len(alone) :] == -1e4).all() for mixed in (told, routed))
 
 
 @pytest.mark.parametrize("method", [GRAPA, GRAPAPlus])

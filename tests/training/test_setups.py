@@ -247,9 +247,10 @@ def test_another_dtype_and_device():
     model = h.trained(benchmark).model
     x, expected = h.tensors(benchmark.test_stream[1])[0], h.logits(model, benchmark, 1)
     torch.testing.assert_close(
-        model.double()(x.double()), expected.double(), atol=1e-4, rtol=0
+        model.double()(x.double(), 1), expected.double(), atol=1e-4, rtol=0
     )
-    assert torch.equal(model.float()(x), expected)
+    assert torch.equal(model(x.double()).argmax(1), expected.argmax(1))
+    assert torch.equal(model.float()(x, 1), expected)
     assert torch.equal(model.bfloat16()(x.bfloat16()).argmax(1), expected.argmax(1))
     device = "cuda" if torch.cuda.is_available() else "meta"
     assert model.to(device)(x.bfloat16().to(device), 1).device.type == device

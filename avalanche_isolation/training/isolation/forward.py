@@ -173,9 +173,10 @@ class TaskCriterion:
         by_id = isinstance(self.criterion, BasePlugin)  # It masks by class id itself.
         structured = self.task_forward.engine.store.layout.calling.output is not None
         losses: list[tuple[Tensor, int]] = []
-        for rows, whole, classes, learns, _ in self._answers(output, y):
+        for rows, whole, classes, learns, index in self._answers(output, y):
             if training and not learns:
                 continue
+            blended = index is None and classes is not None and not learns
             classes = classes or tuple(
                 range(width_of(batches.main_output(whole), objective.axis))
             )
@@ -183,6 +184,11 @@ class TaskCriterion:
             if (keep := self._answerable(targets, classes)) is not None:
                 whole = batches.select_outputs(whole, keep)
                 targets = targets[keep]
+            if (
+                blended and targets.dim() == 1
+            ):  # A wrong route costs no more in a blend.
+                own = targets[:, None] == torch.arange(whole.shape[1], device=y.device)
+                whole = torch.where(own, whole.clamp(min=-MISSED), whole)
             if len(targets) and by_id:
                 main = batches.main_output(whole)
                 losses.append((self.criterion(main, targets), len(targets)))

@@ -97,7 +97,7 @@ def test_told_the_task_is_the_accuracy_of_each_experiences_subnetwork(tmp_path):
     done = run(tmp_path, text)
     assert "told the task" in done.out, done.err
     result = load_runs(tmp_path / "out")[0].result
-    assert result.told_task[0] == result.matrix[0][0] > 70  # It had no choice then.
+    assert result.matrix[0][0] > result.told_task[0] > 70  # The router helped it then.
     assert sum(result.told_task) > sum(result.matrix[-1]) + 30
     seconds = result.task_cpu_seconds
     assert len(seconds) == 2

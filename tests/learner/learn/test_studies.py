@@ -30,15 +30,19 @@ def stream(scenario):
 @pytest.mark.slow
 def test_a_saved_model_scores_as_its_cell_did_and_learns_on(made, sources, tmp_path):
     text = "epochs = 3\nimage_size = 8\n" + stream("task") + e.MODEL
-    text += 'methods = ["grapa-plus", "wsn", "naive"]'
+    text += 'methods = ["grapa-plus", {name = "wsn", router = false}, "naive"]'
     assert e.run(tmp_path, text).status == 0
     assert not (tmp_path / "out/models").exists()
     before, models = e.cells(tmp_path / "out"), saved(tmp_path, text)
     assert e.cells(tmp_path / "out") == before
     assert h.files(models.pop("naive")[0]) == ["strategy.safetensors"]
-    for folder, row in models.values():
-        found = [each.accuracy for each in h.learner(folder).evaluate(*sources)]
-        assert 50 * sum(found) == pytest.approx(float(row["acc"]), abs=0.01)
+    gains = {
+        name: 50 * sum(each.accuracy for each in h.learner(folder).evaluate(*sources))
+        - float(row["acc"])
+        for name, (folder, row) in models.items()
+    }
+    assert gains["wsn"] == pytest.approx(0, abs=0.01)
+    assert gains["grapa-plus"] > 0  # A folder adds its router's scores of the classes.
     h.learner(models["grapa-plus"][0]).learn(made.warm, epochs=1)
     assert list(h.learner(models["grapa-plus"][0]).tasks) == ["high", "low", "warm"]
     with pytest.raises(IsolationError, match="does not continue wsn"):

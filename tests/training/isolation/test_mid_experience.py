@@ -54,7 +54,7 @@ def test_another_thread_is_routed_among_finished_tasks():
 
     model = h.trained(benchmark, plugins=[at("after_training_epoch", ask)]).model
     assert len(seen) == 3
-    assert all(torch.equal(each, h.logits(model, benchmark, 0)) for each in seen)
+    assert all(torch.equal(each, h.own_logits(model, benchmark, 0)) for each in seen)
 
 
 def test_an_interruption_after_freezing_counts_the_experience():
