@@ -194,6 +194,8 @@ class CellTraining(SupervisedPlugin):
         last = index + 1 == len(self.stream)
         full = last or self.settings.matrix == "full"
         routes = bool(getattr(self.strategy.model, "routes", False))
+        # A classifier that grows has no subnetwork for each experience to route to.
+        routes = routes and len(self.strategy.model.subnetworks) == index + 1
         halfway = index + 1 == len(self.stream) // 2
         for result in self.results:
             columns = self._testable(index) if full else [index]
