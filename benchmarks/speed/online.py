@@ -10,7 +10,7 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 
-from avalanche_isolation import GRAPAPlus, RoutedAdaptCL
+from avalanche_isolation import GRAPAPlus
 from avalanche_isolation.benchmarks import named_benchmark, online_stream
 from avalanche_isolation.models import LightCNN
 from benchmarks.speed.rivals import Method, build
@@ -55,12 +55,11 @@ def per_sample(data_root: str) -> Ratios:
     """``cnn8`` on MNIST and its permutation. Ending each task is included."""
     whole = named_benchmark("mnist-strong", data_root=data_root, train_limit=_TASK)
     ratios = {}
-    for size, methods in {32: [GRAPAPlus, RoutedAdaptCL], 10: [GRAPAPlus]}.items():
+    for size in 32, 10:
         stream = online_stream(whole.train_stream[:2], size)
-        seconds, _ = _race([Naive, *methods], stream, size)
-        for name in (method.__name__ for method in methods):
-            key = f"{name}, batches of {size} / Avalanche's `Naive`"
-            ratios[key] = [seconds[name] / seconds["Naive"]]
+        seconds, _ = _race([Naive, GRAPAPlus], stream, size)
+        key = f"GRAPAPlus, batches of {size} / Avalanche's `Naive`"
+        ratios[key] = [seconds["GRAPAPlus"] / seconds["Naive"]]
     return ratios | _growth(data_root)
 
 

@@ -1,7 +1,7 @@
 """The figures of ``python -m benchmarks.speed``, as tables.
 
-``<!-- speed: NAME -->`` shows a table of ``_ROWS``, or else all of the group of that
-name. A group names a ratio ``"what / against"``, and any other figure ``"what"``.
+``<!-- speed: NAME -->`` shows a table of ``_ROWS``, or else all of the groups that
+it names. A group names a ratio ``"what / against"``, and any other figure ``"what"``.
 """
 
 from __future__ import annotations
@@ -46,9 +46,10 @@ def _figure(found: list[float]) -> str:
     return f"{middle} ({low} to {high})" if len(found) > 1 else middle
 
 
-def table(name: str) -> str:
+def table(name: str, *others: str) -> str:
     """Each figure's median, with its lowest and highest repeat."""
-    measured = _measured("*" if name in _ROWS else name)
+    groups = ["*"] if name in _ROWS else [name, *others]
+    measured = {k: found for group in groups for k, found in _measured(group).items()}
     labels = _ROWS.get(name) or {key: key.partition(" / ")[::2] for key in measured}
     rows = [[*label, _figure(measured[key])] for key, label in labels.items()]
     if not any(against for _, against, _ in rows):

@@ -86,7 +86,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "shares": ("owned by each task (%)", _each_task(_owned_shares)),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
-    "told": ("told the task (%)", lambda s: _accuracy(s["told_task_acc"])),
+    "told": ("told the task", lambda s: _accuracy(s["told_task_acc"])),
     "task_bytes": ("a task (kB)", lambda s: _text(s["bytes_per_task"], 1e-3, ",.0f")),
     "cpu": ("training (CPU s)", lambda s: _text(s["cpu_seconds"], form=",.1f")),
     "ece": ("calibration error", _mean_of("calibration_error")),

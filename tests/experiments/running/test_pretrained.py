@@ -115,3 +115,21 @@ def test_a_tasks_bytes_are_its_head_biases_and_changes():
     expected = [4 * ((4 + 300) + 300 + 301 * classes) for classes in (10, 4, 2)]
     assert task_bytes(strategy.model) == expected
     assert task_bytes(network) == []
+
+
+@pytest.mark.slow
+def test_a_classifier_grows_in_a_study_on_cached_features(tmp_path):
+    base = tiny_models.timm_model(tmp_path / "vit").as_posix()
+    text = f"""
+        epochs = 1
+        train_limit = 300
+        test_limit = 100
+        streams = [{{name = "d", sources = ["digits"], scenario = "class", splits = 2}}]
+        models = [{{name = "{base}", cached = "layers"}}]
+        methods = [{{name = "graft", grow = true}}, "slda"]
+    """
+    done = run(tmp_path, text)
+    assert done.status == 0, done.err
+    for each in load_runs(tmp_path / "out"):
+        assert each.result.acc > 30 and not each.result.routing
+        assert each.result.stored_bytes < 100_000  # The base is no part of it.
