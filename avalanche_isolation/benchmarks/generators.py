@@ -147,6 +147,19 @@ def named_benchmark(
       ``rotated-mnist`` turns a whole experience by one angle, and spreads the angles
       evenly below 180 degrees.
 
+    A dataset is read from ``NAME.npz`` in ``data_root``, or else from its own files:
+
+    - ``mnist``, ``fashion_mnist``, ``kmnist``, ``qmnist``: the four unpacked IDX files
+      in ``MNIST/raw/``, ``FashionMNIST/raw/``, ``KMNIST/raw/`` or ``QMNIST/raw/``.
+    - ``usps``: ``usps.bz2`` and ``usps.t.bz2``.
+    - ``svhn``: ``train_32x32.mat`` and ``test_32x32.mat``.
+    - ``cifar10``, ``cifar100``: ``cifar-10-batches-py/`` or ``cifar-100-python/``.
+    - ``food101``: ``food-101/``.
+    - ``tiny_imagenet``: ``tiny-imagenet-200/``, whose ``val/`` is the test set.
+    - ``domainnet_DOMAIN``: ``DOMAIN/``, ``DOMAIN_train.txt`` and ``DOMAIN_test.txt`` in
+      ``domainnet/``.
+    - ``pacs_DOMAIN``: ``PACS/DOMAIN/CLASS/IMAGE``.
+
     :param n_experiences: The length of ``permuted-mnist``, ``rotated-mnist`` or a
         ``split-`` stream.
     :param scenario: Replaces the stream's own, as do ``channels`` and ``classes``.
