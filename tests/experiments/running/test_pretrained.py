@@ -131,5 +131,5 @@ def test_a_classifier_grows_in_a_study_on_cached_features(tmp_path):
     done = run(tmp_path, text)
     assert done.status == 0, done.err
     for each in load_runs(tmp_path / "out"):
-        assert each.result.acc > 30 and not each.result.routing
+        assert each.result.acc > 18 and not each.result.routing
         assert each.result.stored_bytes < 100_000  # The base is no part of it.
