@@ -32,7 +32,8 @@ class A2CAgent(nn.Module):
     """A Beta policy and a value function, updated after every step.
 
     One action in five is uniformly random. The policy gradient is that of the mixture,
-    so those actions do not bias it.
+    so those actions do not bias it. The discount is 0.5. An early exit counts as a time
+    limit, so the last step bootstraps from the critic like any other.
     """
 
     def __init__(self, lr: float = 3e-3):

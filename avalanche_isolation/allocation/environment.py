@@ -69,12 +69,15 @@ class PruningEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     With :math:`\delta` the accuracy over ``base_accuracy``, the reward is -1 if
     :math:`\delta < 0.6` and :math:`\delta^\alpha \rho^\beta` otherwise. The observation
     is the previous rate, the previous accuracy and the ``descriptors``. An episode
-    takes 6 to 20 steps, and ends after 4 without a better reward.
+    takes 6 to 20 steps, and ends after 4 without a better reward. Rates are clipped to
+    between 0.01 and 0.99.
 
     :param evaluate: Gives the accuracy, from 0 to 1, after pruning at a rate.
     :param base_accuracy: The accuracy before pruning.
     :param descriptors: The number of classes, sample complexity and separability,
-        each scaled to [0, 1].
+        each scaled to [0, 1]. GRAPA's sample complexity is the normalised effective
+        rank of the inputs. Its separability is the between-class share of the variance
+        of the unpruned task's features.
     :param min_rate: Lower actions are raised to this, for the budget.
     :ivar probes: The steps of the present episode.
     """

@@ -47,7 +47,8 @@ class FairEWC(FineTuning, stored_name="FairEWC"):
     backward pass, so cuDNN is switched off for it in a network that has such layers.
 
     :param ewc_lambda: The weight of the penalty. Avalanche squares the gradients
-        of whole batches, so a good value grows with the batch size.
+        of whole batches, so its Fisher estimate shrinks as batches grow. A good value
+        grows with the batch size, and one from a paper does not carry over.
     """
 
     def __init__(

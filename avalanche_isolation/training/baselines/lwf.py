@@ -58,7 +58,9 @@ class _Distilling(LwFPlugin):
 class FairLwF(FineTuning, stored_name="FairLwF"):
     """:class:`FineTuning` with Avalanche's LwF, its teacher in evaluation mode.
 
-    It distils class probabilities, so it refuses any objective but classification.
+    Avalanche leaves the teacher in training mode, where it normalises by the new task's
+    batches. Ours distils the class probabilities of every old head, so it refuses any
+    objective but classification.
 
     :param alpha: The weight of the distillation loss.
     :param temperature: The softmax temperature of the distillation.

@@ -119,6 +119,9 @@ class _Pruning(PackNetPlugin):
 class FairPackNet(Baseline, stored_name="FairPackNet"):
     """Avalanche's PackNet layers and plugin, on a network that has norms.
 
+    It accepts BatchNorm, a head for each task, layers without a bias, AdamW and
+    ``eval_every``, on which Avalanche's version fails.
+
     Heads are per experience and outside the packed part, and norms and biases
     freeze after the first experience. It is told the experience of every test
     sample: ``strategy.model(x, i)`` runs that of experience ``i``.

@@ -76,6 +76,22 @@ class AdaptCL(IsolatingStrategy, plugin=AdaptCLPlugin):
     It needs no task label, and it forgets: frozen weights stay exact, but later ones
     add to every output. :class:`RoutedAdaptCL` does not.
 
+    With a threshold :math:`t` for each output row, we read the paper's mask as the step
+    :math:`S(|W| - t)`. The step's surrogate derivative is :math:`2 - 4|x|` up to
+    :math:`|x| = 0.4`, then 0.4 up to 1, and 0 beyond. We read equation 7 as a plain
+    union, and equation 8 with the complement of the frozen mask.
+
+    In the variant ``"paper"``, pruned weights are zeroed when a domain ends, and not at
+    every step. The thresholds use your optimizer's class, without weight decay. Under
+    Adam they would outrun the weights that start at 0, so under any optimizer but SGD
+    they get a tenth of the learning rate.
+
+    In the variant ``"released"``, free weights at or below their layer's threshold are
+    set to 0 at every step, and still get their gradient. The threshold returns to 0
+    whenever the layer has 1% of its weights left or less. Unlike the authors' code,
+    ours never zeroes a frozen weight or carries momentum into the next domain, and its
+    thresholds always use SGD.
+
     :param variant: ``"auto"`` raises the thresholds until domain ``i`` keeps
         ``1 / (i + 3)`` of each layer's free weights, and holds the weights of later
         domains small. ``"paper"`` raises them by the sparsity loss alone, as the

@@ -72,6 +72,11 @@ class GeneratedGates(ReuseAll, stored_name="GeneratedGates"):
 class GrowBrain(IsolatedPackNet):
     """GrowBrain: a hypernetwork learns how much of each frozen weight a task reuses.
 
+    This is a compact interpretation, and not a port. One transformer layer, over seven
+    tokens for each shared tensor, generates rank-7 sigmoid gates under a penalty on
+    their mean. Each task trains a hypernetwork of its own until pruning, and stores
+    only the generated factors.
+
     The options are those of :class:`IsolatedPackNet`.
     """
 

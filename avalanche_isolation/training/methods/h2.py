@@ -90,6 +90,16 @@ class FisherVote(ReuseAll, stored_name="FisherVote"):
 class H2(IsolatedPackNet):
     """Helpful or Harmful: a task reuses frozen weights of high Fisher information.
 
+    That follows the official code; the note on GRAPA says low information. A task first
+    learns a keep score for each older task's block of a layer, through a Gumbel-softmax
+    on the sensitivity, which is the sum of each weight times its gradient. After each
+    epoch it estimates the Fisher information ``F`` on 30 samples, and a weight gets a
+    vote if ``score * F / std(F) > 0.01``. A weight stays visible while it has votes in
+    more than a third of the epochs.
+
+    Two decisions are ours. The scores are learned for 30 batches, on a copy that has
+    trained for one epoch, and the votes end at pruning.
+
     The options are those of :class:`IsolatedPackNet`.
     """
 

@@ -17,7 +17,9 @@ from avalanche_isolation.training.signatures import StrategyOptions
 class IsolatedPackNet(IsolatingStrategy):
     """PackNet in which each task has its own norms, biases and head.
 
-    A task reuses every frozen weight, and prunes a fixed share of the free ones.
+    A task reuses every frozen weight, and prunes a fixed share of the free ones. Pruned
+    weights restart from their initial values. The original restarts them at 0, and
+    freezes norms and biases after the first task.
 
     :param rate: The share of the free weights that is pruned, or one for each task.
     :param post_prune_epochs: How many of ``train_epochs`` follow pruning. The default

@@ -25,6 +25,9 @@ class _EqualShares(LinearDecay, stored_name="_EqualShares"):
 class PackNetStar(IsolatingStrategy):
     """PackNet with equal shares, evaluated with all weights and no task label.
 
+    Every task has the first one's norms and biases. Pruned weights restart at 0, as in
+    :class:`AdaptCL`.
+
     :param expected_tasks: The number of shares.
     :param batch_statistics: As for :class:`AdaptCL`.
     :param shared_head: As for :class:`AdaptCL`.

@@ -85,6 +85,8 @@ class WSN(IsolatingStrategy):
     """Winning Subnetworks: a task learns a score for each weight, and uses the best.
 
     It may choose frozen weights as well as free ones, but trains only the free ones.
+    The scores carry over from task to task, and use your optimizer's class. Masks are
+    stored at one bit a weight, without the paper's Huffman coding.
 
     :param rate: The share of each layer that a task does not use.
     """
