@@ -11,6 +11,11 @@ labels, paths and the device, so protocols that share a folder reuse each other'
 even while both run. A cell that meets changed code or data during a study fails, and so
 never stores a result under the old key. Each cell uses one thread, so its numbers do
 not depend on ``--jobs``.
+
+Your own modules count as code. Other libraries' versions, and files that your code
+opens, do not. After a crash, a cell continues from its last finished experience, unless
+it runs on Ray, its device or a library has changed, or its strategy has no ``save`` and
+``restore``.
 """
 
 from __future__ import annotations

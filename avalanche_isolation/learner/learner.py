@@ -93,7 +93,9 @@ class Learner:
     ) -> list[Learned]:
         """Add a task for each source, or add to the task that has its name.
 
-        A sample that the task knows is skipped, or moved if its label has changed.
+        A sample that the task knows is skipped, or moved if its label has changed. In a
+        task that grows, copies of a sample count once, with their commonest label. If
+        no label is the commonest, they are left out, with a warning.
 
         :param sources: Image folders, ``.npz`` files or tables of text; or data frames,
             Hugging Face datasets or lists of ``(input, label)`` pairs.
@@ -112,7 +114,8 @@ class Learner:
         :param max_answer_length: The same for a generated answer; 128 by default.
         :param epochs: From scratch, 9 to 60 by default. On a backbone, a new task tries
             a mask of :class:`Graft` for at most so many. By default it does so for 5,
-            if the backbone alone gets much wrong and the classes are large enough.
+            if the backbone alone gets much wrong and the classes are large enough. A
+            task that generates takes 3 to 30 by default.
         :param train_limit: The most samples to train on, and to test on.
         :param jobs: How many sources a backbone learns at once; by default the cores,
             up to 4, or 1 on a GPU.
@@ -413,6 +416,9 @@ class Learner:
 
     def merge(self, *others: _Path) -> list[str]:
         """Add the tasks of other folders on the same backbone, as if learned here.
+
+        Two tasks of one name are joined, if they have the same mask and no sample in
+        common, or if one has all the other's samples.
 
         :return: The names of the tasks that are new or have grown.
         """
