@@ -346,7 +346,10 @@ class IsolatedModel(MultiTaskModule):
 
         :param task: A subnetwork id.
         :param adapter: Write only the task's change, as an adapter of PEFT: a LoRA, or
-            for Graft the sparse format SHiRA.
+            for Graft the sparse format SHiRA. PEFT does not read the decoding settings
+            beside an adapter, so pass ``GenerationConfig.from_pretrained(folder)`` to
+            ``generate``. A tagger's adapter holds its head, so load the base with as
+            many labels as the adapter's ``labels.json`` lists.
         """
         rules = self.preprocessing
         tokenizer = stored_tokenizer(rules) if "tokenizer" in rules else None
@@ -400,6 +403,10 @@ class IsolatedModel(MultiTaskModule):
         objective: Objective | None = None,
     ) -> IsolatedModel:
         """Open a file that :meth:`save` or ``strategy.save`` wrote, in eval mode.
+
+        A file still opens after transformers has renamed a model's parameters. If a
+        release has split or joined a tensor, as in DINOv2-giant, the error names the
+        release to install.
 
         :param module: A fresh network of the same architecture; its head may have
             any width. The tasks take its device and floating-point type.

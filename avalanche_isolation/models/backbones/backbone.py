@@ -29,6 +29,12 @@ _MERGING = (
 class Backbone:
     """A pretrained model, and the inputs that it expects. Get one from :meth:`open`.
 
+    Images are prepared as its own processor does, and text as sentence-transformers
+    does. A text model without that library's files gives the mean of its tokens, or its
+    last token if it is causal. A trained classifier keeps its own pooling, and e5 gets
+    the prefix ``"query: "``. Below its own image size, DINOv2's position embeddings are
+    averaged down, since its library's sampling costs much accuracy there.
+
     :param name: Its published name, or the absolute path of its folder.
     :param library: ``"timm"`` or ``"transformers"``.
     :param modality: ``"image"`` or ``"text"``.

@@ -118,6 +118,8 @@ class Objective:
 
         PyTorch's own losses get the main output. Any other criterion gets what the
         network returned, with its auxiliary outputs, unless it can only take a tensor.
+        Where the router has joined an answer, there is only a main output, and the
+        usual loss stands in for a criterion that needs more.
         """
         criterion, output, y = self.narrow(criterion, output, y, outputs)
         if isinstance(output, Tensor) or type(criterion).__module__ == _TORCH_LOSSES:

@@ -80,8 +80,11 @@ class IsolatingStrategy(BaseLoop):
     - If the criterion has a ``weight`` for each class, it is cut to the task's classes.
     - Votes and searches run no plugins. If the criterion needs a plugin's targets, as
       with MixUp, they use the objective's default loss.
-    - ``EarlyStoppingPlugin`` watches a per-experience metric only for the task in
-      training.
+    - ``LRSchedulerPlugin`` runs one schedule over the epochs before and after pruning.
+    - ``EarlyStoppingPlugin`` starts afresh with each task and after pruning. If it
+      stops a task before pruning, the task is still pruned and retrained. It watches a
+      per-experience metric only for the task in training.
+    - Replay and LwF run, but gain nothing, because finished tasks cannot change.
 
     :param isolation: The method's :class:`IsolationPlugin`, or what builds it.
     :param model: A plain network, which is wrapped, or an ``IsolatedModel``.
