@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from avalanche_isolation.benchmarks.catalog import STREAMS
 from avalanche_isolation.cli import request
@@ -11,6 +14,7 @@ from avalanche_isolation.experiments.protocol.parsing import (
     parse_protocol,
     read_document,
 )
+from benchmarks.protocols import vit_in21k
 from tests.benchmarks import miniatures
 from tests.experiments.helpers import run
 
@@ -73,3 +77,25 @@ def test_each_has_a_small_twin_with_the_same_methods():
     assert len(PROTOCOLS) == 2 * len(FULL) > 0
     for path in FULL:
         assert methods(path) == methods(path.with_stem(f"{path.stem}-small"))
+
+
+@pytest.mark.parametrize("name", ["cifar100", "cifar100-masks", "cifar100-vit"])
+def test_cifar100_has_the_usual_class_order(name):
+    path = Path(vit_in21k.__file__).with_name(f"{name}.toml")
+    parse_protocol(document := read_document(path), name, path.parent)
+    classes = document["streams"][0]["classes"]
+    order = np.random.RandomState(1993).permutation(100)
+    assert classes == [sorted(classes)[place] for place in order]
+
+
+def test_the_vit_gets_bicubic_pixels_that_are_not_normalised(monkeypatch):
+    small = vit_in21k.timm.models.VisionTransformer(
+        num_classes=0, embed_dim=8, depth=1, num_heads=1
+    )
+    monkeypatch.setattr(vit_in21k.timm, "create_model", lambda *_, **__: small)
+    seen = []
+    small.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    image = np.random.RandomState(0).randint(256, size=(32, 32, 3), dtype=np.uint8)
+    vit_in21k._Enlarging(2)(torch.tensor(image).permute(2, 0, 1)[None] / 127.5 - 1)
+    expected = np.array(Image.fromarray(image).resize((224, 224), Image.BICUBIC)) / 255
+    assert np.abs(seen[0][0].permute(1, 2, 0).float().numpy() - expected).max() < 0.01
