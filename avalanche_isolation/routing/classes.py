@@ -39,9 +39,7 @@ _LARGEST_SIZE = 1024  # A route of this size already takes 10 MB.
 # By default the size grows with the network's width, the root of its weights: by 16 for
 # each 50 of it, up to 256. So a small network gets a cheap router.
 _SIZE_STEP, _WIDTH_A_STEP, _LARGEST_USUAL_SIZE = 16, 50, 256
-_MOST_USUAL_FILTERS = (
-    64  # On validation images, more axes gain and more filters do not.
-)
+_MOST_USUAL_FILTERS = 64  # On validation images, only more axes gain past this.
 _NETWORK_FEATURES_SIZE = 64  # Of a base or a module, where it only sets the axes.
 # The small router has no class features but the screen's. On validation data, more axes
 # or samples than these gain it under half a point.

@@ -17,6 +17,7 @@ KINDS: dict[str, Callable[..., str]] = {
     "results": studies.table,
     "across": studies.across,
     "networks": studies.by_network,
+    "studies": studies.by_study,
     "method": studies.of_method,
     "beside": papers.accuracies,
     "transfer": papers.transfer,

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
-from avalanche_isolation.experiments import load_runs, paired_differences, summarise
+from avalanche_isolation.experiments import load_runs, summarise
 from avalanche_isolation.experiments.reporting.summary import Spread, Summary, spread
-from avalanche_isolation.experiments.results import Result, load_studies
 
 RESULTS = Path(__file__).parents[1] / "results" / "manual"
 
@@ -34,34 +31,9 @@ def _accuracy(value: Spread | None) -> str:
     return _text(value, form=".2f") + deviation
 
 
-def _owned_shares(result: Result) -> list[float]:
-    """The percentage of the shared weights that each task owns."""
-    size = sum(result.layers.values())
-    return [100 * sum(task["owned"]) / size for task in result.tasks]
-
-
-def _each_task(values: Callable[[Result], Sequence[Any]]) -> Callable[[Summary], str]:
-    def column(summary: Summary) -> str:
-        rows = map(values, summary.results.values())
-        return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
-
-    return column
-
-
-def _mean_of(field: str) -> Callable[[Summary], str]:
-    def column(summary: Summary) -> str:
-        values = (getattr(result, field) for result in summary.results.values())
-        return _text(spread(values), form=".3f")
-
-    return column
-
-
-def _diagonal(result: Result) -> list[float | None]:
-    return [row[task] for task, row in enumerate(result.matrix)]
-
-
-def _last_five(summary: Summary) -> str:
-    return _text(spread(fmean(r.matrix[-1][-5:]) for r in summary.results.values()))
+def _each_task(summary: Summary) -> str:
+    rows = (result.matrix[-1] for result in summary.results.values())
+    return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
 
 
 def _longest_delay(summary: Summary) -> str:
@@ -76,34 +48,15 @@ def _longest_delay(summary: Summary) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "rouge": ("ROUGE-L", lambda s: _accuracy(s["acc"])),
-    "f1": ("entity F1", lambda s: _accuracy(s["acc"])),
-    "exact": ("exact match (%)", lambda s: _accuracy(s["exact_match"])),
-    "tasks": ("by task", _each_task(lambda result: result.matrix[-1])),
-    "learned": ("each task, when learned", _each_task(_diagonal)),
-    "late": ("last five tasks (%)", _last_five),
+    "tasks": ("by task", _each_task),
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
-    "routed": ("routed right (%)", lambda s: _text(s["routing_acc"], form=".2f")),
-    "shares": ("owned by each task (%)", _each_task(_owned_shares)),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
     "told": ("told the task", lambda s: _accuracy(s["told_task_acc"])),
     "task_bytes": ("a task (kB)", lambda s: _text(s["bytes_per_task"], 1e-3, ",.0f")),
-    "cpu": ("training (CPU s)", lambda s: _text(s["cpu_seconds"], form=",.1f")),
-    "ece": ("calibration error", _mean_of("calibration_error")),
-    "auroc": ("unknown AUROC", _mean_of("unknown_auroc")),
     "subnetworks": ("subnetworks", lambda s: _text(s["subnetworks"])),
     "delay": ("longest delay", _longest_delay),
-    "steps": ("steps", lambda s: _text(s["steps"], form=",.0f")),
 }
-
-
-def _gaps(study: str, summaries: list[Summary]) -> tuple[str, Callable[[Summary], str]]:
-    reference = load_studies(RESULTS, study)[study].reference
-    gaps = {}
-    for gap in paired_differences(summaries, str(reference)):
-        margin = f" ± {gap.interval[1] - gap.mean:.2f}" if gap.interval else ""
-        gaps[id(gap.summary)] = f"{gap.mean:+.2f}{margin}"
-    return f"against {reference}", lambda summary: gaps.get(id(summary), "")
 
 
 def _method(summary: Summary) -> str:
@@ -114,14 +67,14 @@ def _method(summary: Summary) -> str:
 
 
 def table(study: str, *names: str) -> str:
-    """A study's Markdown table, with the named :data:`COLUMNS` or ``gap``."""
+    """A study's Markdown table, with the named :data:`COLUMNS`."""
     summaries = summaries_of(study)
     columns = [("method", _method)]
     if len({summary.group.model for summary in summaries}) > 1:
         columns.insert(0, ("network", lambda summary: summary.group.model))
     if len({summary.group.stream for summary in summaries}) > 1:
         columns.insert(0, ("stream", lambda summary: summary.group.stream))
-    columns += [_gaps(study, summaries) if n == "gap" else COLUMNS[n] for n in names]
+    columns += [COLUMNS[name] for name in names]
     rows = ([cell(summary) for _, cell in columns] for summary in summaries)
     return markdown([title for title, _ in columns], rows)
 
@@ -151,6 +104,17 @@ def by_network(name: str, *studies: str) -> str:
         (row, s.group.method, cell(s)) for row, s in zip(rows, summaries, strict=True)
     )
     return _pivot("stream and network", cells)
+
+
+def by_study(name: str, *studies: str) -> str:
+    """One of the :data:`COLUMNS` for each study and method."""
+    cell = COLUMNS[name][1]
+    cells = (
+        (f"`{study}`", s.group.method, cell(s))
+        for study in studies
+        for s in summaries_of(study)
+    )
+    return _pivot("protocol", cells)
 
 
 def of_method(method: str, names: str, *studies: str) -> str:

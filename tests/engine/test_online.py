@@ -26,6 +26,7 @@ from avalanche_isolation.engine.online.detector import ChangeDetector
 from avalanche_isolation.evaluation.metrics import AccuracyMatrix, RoutingAccuracy
 from avalanche_isolation.evaluation.timeline import Timeline
 from avalanche_isolation.subnets.io import files
+from avalanche_isolation.training import LoRA, SupSup
 from avalanche_isolation.training.baselines import FineTuning
 from tests import helpers as h
 
@@ -57,7 +58,7 @@ def three():
     return [draw(task, seed=task) for task in range(3)]
 
 
-@pytest.mark.parametrize("method", [GRAPAPlus, RoutedAdaptCL, Graft])
+@pytest.mark.parametrize("method", [GRAPAPlus, RoutedAdaptCL, Graft, LoRA, SupSup])
 def test_boundaries_are_found_and_the_open_task_answers(method):
     strategy = build(method)
     strategy.train(parts(three()))

@@ -44,6 +44,6 @@ class Graft(IsolatingStrategy, plugin=GraftPlugin):
         training, and ``budget`` is then a share of these layers.
     :param grow: Keep one subnetwork for each task label. A later experience of a label
         takes one forward pass and adds to its class statistics, so many small ones give
-        what a large one would. That changes the label's answers, and the experience
-        cannot be forgotten alone.
+        about what a large one would. That changes the label's answers, and the
+        experience cannot be forgotten alone.
     """
