@@ -30,7 +30,7 @@ BACKBONE_DEFAULTS = {
     **{"mean": (), "std": (), "resize": "bicubic", "crop": True, "crop_fraction": 1},
     **{"channel_order": "RGB", "prompt": "", "lowercase": False, "padding_side": None},
     **{"fixed_length": False, "pooling": (), "unpooled_tokens": 0, "layers": ()},
-    "embedding_width": None,
+    **{"embedding_width": None, "smooth_positions": False},
 }
 
 
