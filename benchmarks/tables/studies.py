@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from avalanche_isolation.experiments import load_runs, summarise
-from avalanche_isolation.experiments.reporting.summary import Spread, Summary, spread
+from avalanche_isolation.experiments.reporting.summary import Spread, Summary
 
 RESULTS = Path(__file__).parents[1] / "results" / "manual"
 
@@ -31,11 +31,6 @@ def _accuracy(value: Spread | None) -> str:
     return _text(value, form=".2f") + deviation
 
 
-def _each_task(summary: Summary) -> str:
-    rows = (result.matrix[-1] for result in summary.results.values())
-    return ", ".join(_text(spread(task)) for task in zip(*rows, strict=True))
-
-
 def _longest_delay(summary: Summary) -> str:
     """The worst over all seeds, with the number of boundaries that were not found."""
     delays = [d for result in summary.results.values() for d in result.delays]
@@ -48,7 +43,6 @@ def _longest_delay(summary: Summary) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Summary], str]]] = {
     "acc": ("ACC (%)", lambda s: _accuracy(s["acc"])),
     "rouge": ("ROUGE-L", lambda s: _accuracy(s["acc"])),
-    "tasks": ("by task", _each_task),
     "bwt": ("BWT", lambda s: _text(s["bwt"], form=".2f")),
     "bytes": ("stored (kB)", lambda s: _text(s["stored_bytes"], 1e-3, ",.0f")),
     "router": ("router (kB)", lambda s: _text(s["router_bytes"], 1e-3, ",.0f")),
