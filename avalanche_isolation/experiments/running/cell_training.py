@@ -195,11 +195,11 @@ class CellTraining(SupervisedPlugin):
         full = last or self.settings.matrix == "full"
         routes = bool(getattr(self.strategy.model, "routes", False))
         # A classifier that grows has no subnetwork for each experience to route to.
-        routes = routes and len(self.strategy.model.subnetworks) == index + 1
+        routed = last and routes and len(self.strategy.model.subnetworks) == index + 1
         halfway = index + 1 == len(self.stream) // 2
         for result in self.results:
             columns = self._testable(index) if full else [index]
-            row = self._measure(result, columns, route=last and routes)
+            row = self._measure(result, columns, route=routed)
             result.matrix.append(row)
             if routes and self.settings.unknown_inputs and halfway:
                 auroc = self.scorer.unknown_auroc(self.strategy, index + 1)

@@ -124,7 +124,8 @@ def test_a_classifier_grows_in_a_study_on_cached_features(tmp_path):
         epochs = 1
         train_limit = 300
         test_limit = 100
-        streams = [{{name = "d", sources = ["digits"], scenario = "class", splits = 2}}]
+        unknown_inputs = true
+        streams = [{{name = "d", sources = ["digits"], scenario = "class", splits = 5}}]
         models = [{{name = "{base}", cached = "layers"}}]
         methods = [{{name = "graft", grow = true}}, "slda"]
     """
@@ -133,3 +134,5 @@ def test_a_classifier_grows_in_a_study_on_cached_features(tmp_path):
     for each in load_runs(tmp_path / "out"):
         assert each.result.acc > 18 and not each.result.routing
         assert each.result.stored_bytes < 100_000  # The base is no part of it.
+        grows = each.group.method.startswith("graft")
+        assert (each.result.unknown_auroc is not None) == grows
