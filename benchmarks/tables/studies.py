@@ -7,6 +7,7 @@ from pathlib import Path
 
 from avalanche_isolation.experiments import load_runs, summarise
 from avalanche_isolation.experiments.reporting.summary import Spread, Summary
+from avalanche_isolation.experiments.results import Group
 
 RESULTS = Path(__file__).parents[1] / "results" / "manual"
 
@@ -83,31 +84,28 @@ def _pivot(corner: str, cells: Iterable[tuple[str, str, str]]) -> str:
     return markdown([corner, *columns], lines)
 
 
+def _cells(name: str, studies: Sequence[str]) -> list[tuple[str, Group, str]]:
+    """Each summary's study and group, and its text in one of the :data:`COLUMNS`."""
+    cell = COLUMNS[name][1]
+    return [(each, s.group, cell(s)) for each in studies for s in summaries_of(each)]
+
+
 def across(name: str, *studies: str) -> str:
     """One of the :data:`COLUMNS` for each method and stream."""
-    cell, summaries = COLUMNS[name][1], summaries_of(*studies)
-    cells = ((s.group.method, s.group.stream, cell(s)) for s in summaries)
+    cells = ((g.method, g.stream, text) for _, g, text in _cells(name, studies))
     return _pivot("method", cells)
 
 
 def by_network(name: str, *studies: str) -> str:
-    """One of the :data:`COLUMNS` for each network and method."""
-    cell, summaries = COLUMNS[name][1], summaries_of(*studies)
-    rows = (f"{s.group.stream}, {s.group.model}" for s in summaries)
-    cells = (
-        (row, s.group.method, cell(s)) for row, s in zip(rows, summaries, strict=True)
-    )
+    """The same for each network and method."""
+    found = _cells(name, studies)
+    cells = ((f"{g.stream}, {g.model}", g.method, text) for _, g, text in found)
     return _pivot("stream and network", cells)
 
 
 def by_study(name: str, *studies: str) -> str:
-    """One of the :data:`COLUMNS` for each study and method."""
-    cell = COLUMNS[name][1]
-    cells = (
-        (f"`{study}`", s.group.method, cell(s))
-        for study in studies
-        for s in summaries_of(study)
-    )
+    """The same for each study and method."""
+    cells = ((f"`{study}`", g.method, text) for study, g, text in _cells(name, studies))
     return _pivot("protocol", cells)
 
 
