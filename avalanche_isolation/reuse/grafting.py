@@ -161,7 +161,7 @@ class _GraftGate(Gate):
             size = self.head[0].detach().float().square().mean().sqrt()
             self.head_lr = float(size) * (_FITTED_HEAD_LR if fit else _NEW_HEAD_LR)
             self.optimizer = torch.optim.Adam(self.head, self.head_lr)
-        self.scales = _OUTPUT_SCALES if trial.head is not None else (1.0,)
+        self.scales = _OUTPUT_SCALES if trial.linear_head is not None else (1.0,)
         self.steps = self.waited = 0
         self.best_loss = self.to_beat = math.inf
         self.best_bits: dict[str, Tensor] = {}

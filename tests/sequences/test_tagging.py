@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from avalanche_isolation import IsolationError
 from avalanche_isolation.benchmarks import appended_benchmark, describe, texts_of
-from avalanche_isolation.subnets import Tagging
+from avalanche_isolation.subnets import Tagging, Trial
 from avalanche_isolation.training.baselines import FineTuning, Independent
 from tests.sequences import tiny
 
@@ -92,6 +92,24 @@ def test_tasks_are_learned_routed_and_exported(method, folders, tables, tmp_path
     for exported in exports:
         found, own = exported(**x).logits, model.eval()(x, 1)
         torch.testing.assert_close(found.softmax(2), own.softmax(2), atol=1e-4, rtol=0)
+
+
+def test_graft_tones_down_a_tagger_that_is_too_sure(folders, tables, monkeypatch):
+    benchmark = tiny.stream(folders["bert"], tables[:1], **TAGGING)
+    x, _, _ = benchmark.test_stream[0].dataset.direct.batch(range(8))
+
+    def logits(best_scale):
+        def losses(_, scales):
+            return [abs(scale - best_scale) for scale in scales]
+
+        monkeypatch.setattr(Trial, "losses", losses)
+        torch.manual_seed(0)
+        net = tiny.network(folders["bert"])
+        strategy = tiny.strategy("Graft", net, objective="tagging", train_epochs=1)
+        strategy.train(benchmark.train_stream)
+        return strategy.model.eval()(x, 0)
+
+    torch.testing.assert_close(logits(0.6), 0.6 * logits(1), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.slow

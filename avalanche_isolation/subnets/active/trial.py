@@ -33,9 +33,9 @@ class Trial:
     """A view of the task in training, which a policy can prune, train and score.
 
     Nothing done to a trial affects the task, because the first method that changes
-    something makes a copy. Only :attr:`head` and :attr:`head_parameters` belong to the
-    task itself. A trial uses the user's optimizer, criterion and transforms, and never
-    sees test data.
+    something makes a copy. Only the head and its parameters belong to the task itself.
+    A trial uses the user's optimizer, criterion and transforms, and never sees test
+    data.
 
     The methods that read held-out samples need ``holds_out = True`` on the policy.
 
@@ -145,11 +145,14 @@ class Trial:
         return max(0.0, 1 - self.room / max(self.available, 1))
 
     @property
-    def head(self) -> nn.Linear | None:
-        """The task's own head, if that is one linear layer with an output a sample."""
-        if self.objective.per_token:
-            return None
+    def linear_head(self) -> nn.Linear | None:
+        """The task's own head, if that is one linear layer."""
         return self._task.store.layout.head.linear_layer(self._task.module)
+
+    @property
+    def head(self) -> nn.Linear | None:
+        """The same, if it has an output for each sample and not for each token."""
+        return None if self.objective.per_token else self.linear_head
 
     @property
     def head_parameters(self) -> list[nn.Parameter]:
