@@ -24,6 +24,9 @@ _FIT_SAMPLES = 16_384  # The closed form reads no more, which bounds its memory.
 _SOLVED = 0.03  # At this error of the closed form, a task hides no weight.
 _EASY = 0.1  # At this one, a single epoch without a gain ends training.
 _HARDEST = 800  # A task on which it gets so many samples wrong has the whole budget.
+# A task without a head of its own needs the base's head to go on understanding the
+# features. Its budget is a share of no more weights than this, however large the base.
+_MOST_WITHOUT_HEAD = 16_000_000
 _MOST_GROWTH = 1e-2  # Of the mask in a step. Hiding weights faster wrecks the features.
 _FULL_MASK_AT = 0.7  # The part of the run after which the mask has its full size.
 _MARGIN = 0.03  # A mask must lower the validation loss by this share to be kept.
@@ -276,7 +279,10 @@ class Grafting(ReuseAll, stored_name="Grafting"):
             return 0.0
         need = math.sqrt(error * trial.samples / _HARDEST)
         reachable = _MOST_GROWTH * _FULL_MASK_AT * trial.steps * trial.epochs
-        return self.budget * min(need, reachable, 1)
+        names = trial.matrices(self.target_modules)
+        count = sum(trial.layers[name].values.numel() for name in names)
+        most = 1 if trial.classes else _MOST_WITHOUT_HEAD / max(count, 1)
+        return self.budget * min(need, reachable, most, 1)
 
     def _patience(self, trial: Trial, error: float) -> int | None:
         """The epochs without a better validation loss after which training ends.

@@ -13,6 +13,7 @@ from avalanche_isolation.benchmarks import (
     texts_of,
 )
 from avalanche_isolation.evaluation.answers import answer_scores
+from avalanche_isolation.reuse import grafting
 from avalanche_isolation.subnets import prompts
 from avalanche_isolation.training import LoRA, check_strategy
 from avalanche_isolation.training.baselines import FineTuning, Independent, Joint
@@ -87,6 +88,21 @@ def test_a_task_stores_nothing_of_the_vocabulary_head(trained):
     own = model.predictor.store.get(0)
     assert not own.private and not own.classes
     assert len(own.changes) == 14 and all("proj" in name for name in own.changes)
+
+
+def test_graft_hides_no_more_of_a_large_generator_than_of_a_smaller_one(
+    folders, monkeypatch
+):
+    def hidden(most):
+        monkeypatch.setattr(grafting, "_MOST_WITHOUT_HEAD", most)
+        torch.manual_seed(0)
+        strategy = tiny.strategy("Graft", tiny.network(folders["llama"]), budget=0.2)
+        strategy.train(tiny.stream(folders["llama"]).train_stream[0])
+        base = tiny.network(folders["llama"]).state_dict()
+        own = strategy.model.export(0).state_dict()
+        return sum(int((own[name] != base[name]).sum()) for name in base)
+
+    assert 0 < hidden(1000) <= 0.2 * 1000 < hidden(10**6) / 2
 
 
 def test_an_unknown_prompt_can_go_to_the_untouched_base(trained, folders):

@@ -38,7 +38,8 @@ class Graft(IsolatingStrategy, plugin=GraftPlugin):
     already solves is not trained at all.
 
     :param budget: The share of the weights that the hardest task may hide. Each costs
-        about a byte. With 0, a task is only a closed-form head.
+        about a byte. With 0, a task is only a closed-form head. For a task that
+        generates, it is a share of at most 16 million weights.
     :param target_modules: The only layers whose weights are scored, as for
         :class:`~avalanche_isolation.training.LoRA`. Each score takes four bytes in
         training, and ``budget`` is then a share of these layers.
