@@ -64,7 +64,8 @@ def test_every_method_of_a_protocol_runs(name, kind, folders, tmp_path, monkeypa
         grid = method.pop("tune", {}) | method.pop("sweep", {})
         method |= {key: values[0] for key, values in grid.items()}
         method["name"] = method["name"].replace("rivals.py", f"{PROTOCOLS}/rivals.py")
-    document |= {"models": [str(folders[kind])], "epochs": 1, "train_limit": 32}
+    document |= {"models": [str(folders[kind])], "seeds": [0]}
+    document |= {"epochs": 1, "train_limit": 32}
     monkeypatch.setattr(request, "read_document", lambda _: document)
     done = run(tmp_path, "")
     assert done.status == 0, done.out + done.err
